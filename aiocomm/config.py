@@ -1,0 +1,292 @@
+"""A worker's options: their defaults, and how keywords and the environment set them."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import re
+import reprlib
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+
+from aiocomm.address import split_host_port
+from aiocomm.errors import ConfigError
+from aiocomm.units import format_seconds, format_size, parse_seconds, parse_size
+
+Source = Literal["default", "environment", "keyword"]
+_T = TypeVar("_T")
+_Number = TypeVar("_Number", int, float)
+
+CAPABILITIES = frozenset({"messages", "rma", "atomics"})
+REPORTS = frozenset({"emulated_read", "emulated_write", "emulated_atomics"})
+
+_PREFIX = "AIOCOMM_"
+_LAUNCHER_VARIABLES = frozenset(
+    {"AIOCOMM_RANK", "AIOCOMM_WORLD_SIZE", "AIOCOMM_ADDRESS", "AIOCOMM_LOCAL_RANK"}
+)
+_FLAGS = dict.fromkeys(("yes", "y", "true", "on", "1"), True) | dict.fromkeys(
+    ("no", "n", "false", "off", "0"), False
+)
+_KIB, _MIB, _GIB = 1 << 10, 1 << 20, 1 << 30
+# The engine keeps sizes in signed 64-bit integers and adds a few of them together.
+_LARGEST_SIZE = 1 << 60
+
+
+class _Kind(NamedTuple):
+    """How to read a value that a user gave, and how to show the result."""
+
+    read: Callable[[object], object]
+    show: Callable[[Any], str] = str
+
+
+def _nearest(word: str, valid: Collection[str]) -> str:
+    return difflib.get_close_matches(word[:100], valid, n=1, cutoff=0)[0]
+
+
+def _is_word(value: object, *words: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() in words
+
+
+def _pick(value: object, valid: Collection[str]) -> str:
+    word = value.strip().lower() if isinstance(value, str) else ""
+    if word not in valid:
+        hint = f" Did you mean {_nearest(word, valid)!r}?" if word else ""
+        raise ConfigError(f"{reprlib.repr(value)} is not one of {', '.join(valid)}.{hint}")
+    return word
+
+
+def _within(value: _Number, least: _Number, most: _Number, show: Callable[[Any], str]) -> _Number:
+    if value < least:
+        raise ConfigError(f"{show(value)} is too small. The least allowed is {show(least)}.")
+    if value > most:
+        raise ConfigError(f"{show(value)} is too large. The most allowed is {show(most)}.")
+    return value
+
+
+def _read_flag(value: object) -> bool:
+    if isinstance(value, numbers.Integral) and int(value) in (0, 1):
+        return bool(value)
+    return _FLAGS[_pick(value, _FLAGS)]
+
+
+def _read_token(value: object) -> bytes:
+    if isinstance(value, str):
+        value = value.strip().encode(errors="surrogateescape")
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise ConfigError(f"it must be str or bytes, not {type(value).__name__}.")
+    if not value:
+        raise ConfigError("it is empty. Give a secret, or leave the option unset.")
+    return bytes(value)
+
+
+def _read_advertise(value: object) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(f"it must be a str, host[:port], not {type(value).__name__}.")
+    host, port = split_host_port(value)
+    if host in ("0.0.0.0", "::") or port == 0:
+        raise ConfigError(f"nobody can dial {value!r}. Give the host and port that others reach.")
+    return value.strip()
+
+
+def _read_path(value: object) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise ConfigError(f"it must be a path or None, not {type(value).__name__}.")
+    return os.fsdecode(value)
+
+
+def _read_capabilities(value: object) -> frozenset[str]:
+    if _is_word(value, "all"):
+        return CAPABILITIES
+    if isinstance(value, str):
+        value = () if _is_word(value, "none") else value.replace(",", " ").split()
+    if not isinstance(value, Collection) or isinstance(value, bytes | Mapping):
+        raise ConfigError(f"{reprlib.repr(value)} is not a set of names, like {{'messages'}}.")
+    return frozenset(_pick(name, sorted(CAPABILITIES)) for name in value)
+
+
+def _show_size(nbytes: int) -> str:
+    text = format_size(nbytes)
+    return text if nbytes <= _LARGEST_SIZE and parse_size(text) == nbytes else f"{nbytes} B"
+
+
+def _size(least: int, most: int = _LARGEST_SIZE) -> _Kind:
+    return _Kind(lambda value: _within(parse_size(value), least, most, _show_size), _show_size)
+
+
+def _seconds(least: float = 0.0, most: float = math.inf) -> _Kind:
+    return _Kind(
+        lambda value: _within(parse_seconds(value), least, most, format_seconds), format_seconds
+    )
+
+
+def _count(least: int, most: int = 2**31 - 1) -> _Kind:
+    def read(value: object) -> int:
+        if isinstance(value, str) and re.fullmatch(r"-?[0-9][0-9_]{0,30}", value.strip()):
+            value = int(value.replace("_", ""))
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise ConfigError(f"{reprlib.repr(value)} is not an integer from {least} to {most}.")
+        return _within(int(value), least, most, str)
+
+    return _Kind(read)
+
+
+def _choice(*valid: str) -> _Kind:
+    return _Kind(lambda value: _pick(value, valid))
+
+
+def _optional(kind: _Kind, words: tuple[str, ...] = ("none",)) -> _Kind:
+    """`kind` or None, which text spells as one of `words`."""
+    return _Kind(
+        lambda value: None if value is None or _is_word(value, *words) else kind.read(value),
+        lambda value: "none" if value is None else kind.show(value),
+    )
+
+
+def _deadline(least: float = 0.0) -> _Kind:
+    read, show = _optional(_seconds(least), ("none", "never", "off", "inf"))
+    return _Kind(
+        lambda value: None if isinstance(value, float) and value == math.inf else read(value), show
+    )
+
+
+_FLAG = _Kind(_read_flag, lambda value: "yes" if value else "no")
+# No word spells None here: text must never turn authentication off.
+_TOKEN = _optional(_Kind(_read_token, lambda _: "<redacted>"), words=())
+_CAPABILITY_SET = _Kind(_read_capabilities, lambda names: ", ".join(sorted(names)) or "none")
+
+
+def _option(default: _T, kind: _Kind) -> _T:
+    return field(default=default, metadata={"kind": kind})
+
+
+class OptionRow(NamedTuple):
+    """One line of `Options.describe()`."""
+
+    name: str
+    value: str
+    source: Source
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Options:
+    """The options in effect. `load` and `with_option` check values; the constructor does not."""
+
+    shared_memory: bool = _option(True, _FLAG)
+    token: bytes | None = _option(None, _TOKEN)
+    insecure: bool = _option(False, _FLAG)
+    advertise: str | None = _option(None, _optional(_Kind(_read_advertise)))
+    timeout: float | None = _option(300.0, _deadline())
+    peer_timeout: float | None = _option(30.0, _deadline(least=2.0))
+    close_timeout: float | None = _option(10.0, _deadline())
+    max_unread_bytes: int = _option(64 * _MIB, _size(4 * _KIB))
+    max_worker_unread_bytes: int = _option(_GIB, _size(4 * _KIB))
+    max_unread_messages: int = _option(100_000, _count(16))
+    max_message_bytes: int = _option(64 * _GIB, _size(1))
+    spin: float = _option(200e-6, _seconds(most=1.0))
+    reproducible: bool = _option(False, _FLAG)
+    thread_mode: str = _option("single", _choice("single", "serialized", "multi"))
+    capabilities: frozenset[str] = _option(CAPABILITIES, _CAPABILITY_SET)
+    host_id_file: str | None = _option(
+        "/sys/devices/virtual/dmi/id/board_asset_tag", _optional(_Kind(_read_path))
+    )
+    ignore_request_leak: bool = _option(False, _FLAG)
+
+    # Transport attributes
+    unified_mode: bool = _option(False, _FLAG)
+    segment_size: int = _option(64 * _KIB, _size(_KIB, 16 * _MIB))
+    huge_pages: bool = _option(True, _FLAG)
+    min_multi_recv: int = _option(64, _size(0))
+    rnr_retry: int = _option(3, _count(0, 1000))
+    device_p2p: str = _option("preferred", _choice("enabled", "preferred", "required", "disabled"))
+    use_device_rdma: bool = _option(False, _FLAG)
+    sendrecv_in_order_128: bool = _option(False, _FLAG)
+    write_in_order_128: bool = _option(False, _FLAG)
+
+    # Reports
+    emulated_read: ClassVar[bool] = True
+    emulated_write: ClassVar[bool] = True
+    emulated_atomics: ClassVar[bool] = True
+
+    _sources: Mapping[str, Source] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def load(cls, keywords: Mapping[str, object]) -> Options:
+        """Take each option from `keywords`, else from `AIOCOMM_<NAME>`, else its default."""
+        values: dict[str, Any] = {name: _read(name, value) for name, value in keywords.items()}
+        sources: dict[str, Source] = dict.fromkeys(values, "keyword")
+        for name, text in _environment().items():
+            if name not in values:
+                values[name] = _read(name, text, variable=_PREFIX + name.upper())
+                sources[name] = "environment"
+        return cls(**values, _sources=sources)
+
+    def get(self, name: str) -> Any:
+        """The value of an option or report."""
+        _check_name(name, [*_KINDS, *REPORTS])
+        return getattr(self, name)
+
+    def with_option(self, name: str, value: object) -> Options:
+        """A copy with one option changed."""
+        value = _read(name, value)
+        change: dict[str, Any] = {name: value}
+        return dataclasses.replace(self, **change, _sources={**self._sources, name: "keyword"})
+
+    def describe(self) -> list[OptionRow]:
+        """Every option that can be set, fit for printing: the token is redacted."""
+        return [
+            OptionRow(name, kind.show(getattr(self, name)), self._sources.get(name, "default"))
+            for name, kind in _KINDS.items()
+        ]
+
+    def __repr__(self) -> str:
+        return f"Options({', '.join(f'{row.name}={row.value!r}' for row in self.describe())})"
+
+
+_KINDS: dict[str, _Kind] = {
+    option.name: option.metadata["kind"]
+    for option in dataclasses.fields(Options)
+    if option.metadata
+}
+_VARIABLES = {_PREFIX + name.upper(): name for name in (*_KINDS, *REPORTS)}
+
+
+def _check_name(name: object, valid: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in valid:
+        nearest = _nearest(str(name).lower(), valid)
+        raise ConfigError(f"Unknown option {reprlib.repr(name)}. The nearest is {nearest!r}.")
+
+
+def _read(name: str, value: object, variable: str | None = None) -> object:
+    label = f"{name} (from {variable})" if variable else name
+    if isinstance(name, str) and name in REPORTS:
+        raise ConfigError(f"{label} is a report and cannot be set. Read it with get_option().")
+    _check_name(name, _KINDS)
+    try:
+        return _KINDS[name].read(value)
+    except ValueError as error:
+        raise ConfigError(f"Bad value for {label}: {error}") from None
+
+
+def _environment() -> dict[str, str]:
+    """The text that the environment gives, by option name."""
+    found = {}
+    for variable in list(os.environ):
+        if not variable.startswith(_PREFIX) or variable in _LAUNCHER_VARIABLES:
+            continue
+        name, text = _VARIABLES.get(variable), os.environ.get(variable, "")
+        if name is None:
+            known = [other.removeprefix(_PREFIX) for other in (*_VARIABLES, *_LAUNCHER_VARIABLES)]
+            nearest = _PREFIX + _nearest(variable.removeprefix(_PREFIX).upper(), known)
+            warnings.warn(
+                f"Ignoring unknown variable {variable}. The nearest is {nearest}.",
+                stacklevel=4,  # the line that made the worker
+            )
+        # Blank means unset, but a blank token is more likely a secret that failed to load.
+        elif text.strip() or name == "token":
+            found[name] = text
+    return found

@@ -1,0 +1,94 @@
+"""Sizes and durations, as people write them."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import numbers
+import re
+import reprlib
+from collections.abc import Mapping
+from fractions import Fraction
+
+from aiocomm.errors import ConfigError
+
+_QUANTITY = re.compile(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?)\s*(\D*)")
+_LONGEST_TEXT = 64
+
+_SIZE_UNITS = dict.fromkeys(("", "b", "byte", "bytes"), Fraction(1)) | {
+    prefix + suffix: Fraction(1024**power)
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix in ("", "b", "i", "ib")
+}
+_TIME_UNITS = {
+    name: seconds
+    for names, seconds in (
+        (("ns",), Fraction(1, 10**9)),
+        (("us", "\N{GREEK SMALL LETTER MU}s", "usec"), Fraction(1, 10**6)),
+        (("ms", "msec"), Fraction(1, 1000)),
+        (("", "s", "sec", "secs", "second", "seconds"), Fraction(1)),
+        (("m", "min", "mins", "minute", "minutes"), Fraction(60)),
+        (("h", "hour", "hours"), Fraction(3600)),
+    )
+    for name in names
+}
+
+
+def parse_size(value: object) -> int:
+    """Bytes in `4096`, `"64MiB"`, `"64M"` or `"64 mb"`. Every prefix is a power of 1024."""
+    size = _quantity(value, _SIZE_UNITS)
+    # "0.1M" has to round, but a bare 1.5 is a forgotten unit.
+    if size is None or (size.denominator != 1 and not str(value).rstrip()[-1].isalpha()):
+        raise ConfigError(
+            f"{reprlib.repr(value)} is not a size. Write a whole number of bytes, "
+            "or a number with KiB, MiB, GiB or TiB, such as 64MiB."
+        )
+    return int(size)
+
+
+def parse_seconds(value: object) -> float:
+    """Seconds in `30`, `"1.5s"`, `"200us"` or a `timedelta`: finite and not negative."""
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    seconds = _quantity(value, _TIME_UNITS)
+    if seconds is None:
+        raise ConfigError(
+            f"{reprlib.repr(value)} is not a duration. Write 0 or more seconds, "
+            "or a number with us, ms, s, min or h, such as 1.5s."
+        )
+    return float(seconds)
+
+
+def format_size(nbytes: float) -> str:
+    """A size such as `8 B`, `1.5 KiB` or `64 MiB`, with at most two decimals."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if round(abs(nbytes), 2) < 1024:
+            return f"{round(nbytes, 2):g} {unit}"
+        nbytes /= 1024
+    return f"{round(nbytes, 2):.12g} TiB"
+
+
+def format_seconds(seconds: float) -> str:
+    """A duration such as `200 us`, `1.5 ms` or `300 s`."""
+    if seconds == 0 or seconds >= 1:
+        return f"{seconds:g} s"
+    return f"{seconds * 1e3:g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:g} us"
+
+
+def _quantity(value: object, units: Mapping[str, Fraction]) -> Fraction | None:
+    """The exact amount, or None unless it is a finite number of a known unit, 0 or more."""
+    if isinstance(value, str):
+        if len(value) > _LONGEST_TEXT:
+            return None
+        # casefold() also maps the micro sign to the Greek letter.
+        match = _QUANTITY.fullmatch(value.strip().casefold().replace("_", ""))
+        return Fraction(match[1]) * units[match[2]] if match and match[2] in units else None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    try:
+        number = float(value)
+    except OverflowError:
+        return None
+    if not 0 <= number < math.inf:
+        return None
+    return Fraction(int(value)) if isinstance(value, numbers.Integral) else Fraction(number)
