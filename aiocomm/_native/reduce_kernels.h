@@ -39,17 +39,17 @@ INLINE size_t VARIANT(fold)(char *out, char *copy, const void *const *inputs, in
     return offset;
 }
 
-#define SIGNATURE(name)                                                                      \
-    static TARGET __attribute__((noinline)) void VARIANT(name)(                              \
+#define SIGNATURE(name)                                                                        \
+    static TARGET __attribute__((noinline)) void VARIANT(name)(                                \
         void *out, void *copy, const void *const *inputs, int n_inputs, size_t count, int divisor)
 
 /* Waking the 512-bit units slows some CPUs for microseconds, which a short call cannot repay. */
 #undef DELEGATE_IF_SHORT
 #if VECTOR_BYTES == 64
-#define DELEGATE_IF_SHORT(narrower, size)                                                    \
-    if (size < 512) {                                                                        \
-        narrower(out, copy, inputs, n_inputs, count, divisor);                               \
-        return;                                                                              \
+#define DELEGATE_IF_SHORT(narrower, size)                                                      \
+    if (size < 512) {                                                                          \
+        narrower(out, copy, inputs, n_inputs, count, divisor);                                 \
+        return;                                                                                \
     }
 #else
 #define DELEGATE_IF_SHORT(narrower, size)
@@ -57,54 +57,54 @@ INLINE size_t VARIANT(fold)(char *out, char *copy, const void *const *inputs, in
 
 /* The tail runs the same steps on partly filled vectors, so position cannot change a result.
  * `growth` is how many times wider an accumulator is than an element. */
-#define KERNEL(name, itemsize, growth, divides, decode, combine, encode)                     \
-    SIGNATURE(name)                                                                          \
-    {                                                                                        \
-        size_t done = 0, size = count * (itemsize);                                          \
-        DELEGATE_IF_SHORT(name##_avx2, size)                                                 \
-        FOLD(VECTOR_BYTES / growth, MAX_UNROLL, divides, decode, combine, encode);           \
-        if ((itemsize) < 8)                                                                  \
-            FOLD(8, 1, divides, decode, combine, encode);                                    \
-        FOLD(itemsize, 1, divides, decode, combine, encode);                                 \
+#define KERNEL(name, itemsize, growth, divides, decode, combine, encode)                       \
+    SIGNATURE(name)                                                                            \
+    {                                                                                          \
+        size_t done = 0, size = count * (itemsize);                                            \
+        DELEGATE_IF_SHORT(name##_avx2, size)                                                   \
+        FOLD(VECTOR_BYTES / growth, MAX_UNROLL, divides, decode, combine, encode);             \
+        if ((itemsize) < 8)                                                                    \
+            FOLD(8, 1, divides, decode, combine, encode);                                      \
+        FOLD(itemsize, 1, divides, decode, combine, encode);                                   \
     }
 
-#define FOLD(piece, unroll, divides, decode, combine, encode)                                \
-    done = VARIANT(fold)(out, copy, inputs, n_inputs, done, size, divides ? divisor : 1,     \
-                         piece, unroll, VARIANT(decode_##decode), VARIANT(combine_##combine), \
+#define FOLD(piece, unroll, divides, decode, combine, encode)                                  \
+    done = VARIANT(fold)(out, copy, inputs, n_inputs, done, size, divides ? divisor : 1,       \
+                         piece, unroll, VARIANT(decode_##decode), VARIANT(combine_##combine),  \
                          VARIANT(encode_##encode))
 
 /* A kernel that treats each element as `parts` independent elements of another. */
-#define SPLIT_KERNEL(name, parts, other)                                                     \
+#define SPLIT_KERNEL(name, parts, other)                                                       \
     SIGNATURE(name) { VARIANT(other)(out, copy, inputs, n_inputs, count * (parts), divisor); }
 
 #define PLAIN_KERNEL(name, itemsize) KERNEL(name, itemsize, 1, 0, plain, name, plain)
 
-#define LOGICAL_KERNELS(name, itemsize)                                                      \
-    KERNEL(land_##name, itemsize, 1, 0, truth_##name, and, truth_##name)                     \
+#define LOGICAL_KERNELS(name, itemsize)                                                        \
+    KERNEL(land_##name, itemsize, 1, 0, truth_##name, and, truth_##name)                       \
     KERNEL(lor_##name, itemsize, 1, 0, truth_##name, or, truth_##name)
 
-#define INTEGER_KERNELS(bits)                                                                \
-    PLAIN_KERNEL(sum_uint##bits##_t, bits / 8)                                               \
-    PLAIN_KERNEL(prod_uint##bits##_t, bits / 8)                                              \
-    PLAIN_KERNEL(min_uint##bits##_t, bits / 8)                                               \
-    PLAIN_KERNEL(max_uint##bits##_t, bits / 8)                                               \
-    PLAIN_KERNEL(min_int##bits##_t, bits / 8)                                                \
-    PLAIN_KERNEL(max_int##bits##_t, bits / 8)                                                \
-    SPLIT_KERNEL(band_##bits, bits / 8, and)                                                 \
-    SPLIT_KERNEL(bor_##bits, bits / 8, or)                                                   \
-    SPLIT_KERNEL(bxor_##bits, bits / 8, xor)                                                 \
+#define INTEGER_KERNELS(bits)                                                                  \
+    PLAIN_KERNEL(sum_uint##bits##_t, bits / 8)                                                 \
+    PLAIN_KERNEL(prod_uint##bits##_t, bits / 8)                                                \
+    PLAIN_KERNEL(min_uint##bits##_t, bits / 8)                                                 \
+    PLAIN_KERNEL(max_uint##bits##_t, bits / 8)                                                 \
+    PLAIN_KERNEL(min_int##bits##_t, bits / 8)                                                  \
+    PLAIN_KERNEL(max_int##bits##_t, bits / 8)                                                  \
+    SPLIT_KERNEL(band_##bits, bits / 8, and)                                                   \
+    SPLIT_KERNEL(bor_##bits, bits / 8, or)                                                     \
+    SPLIT_KERNEL(bxor_##bits, bits / 8, xor)                                                   \
     LOGICAL_KERNELS(bits, bits / 8)
 
-#define FLOAT_KERNELS(name, itemsize, growth, decode, accumulator) \
-    KERNEL(sum_##name, itemsize, growth, 1, decode, sum_##accumulator, name) \
-    KERNEL(prod_##name, itemsize, growth, 0, decode, prod_##accumulator, name) \
-    KERNEL(min_##name, itemsize, growth, 0, decode, min_##accumulator, name) \
-    KERNEL(max_##name, itemsize, growth, 0, decode, max_##accumulator, name) \
+#define FLOAT_KERNELS(name, itemsize, growth, decode, accumulator)                             \
+    KERNEL(sum_##name, itemsize, growth, 1, decode, sum_##accumulator, name)                   \
+    KERNEL(prod_##name, itemsize, growth, 0, decode, prod_##accumulator, name)                 \
+    KERNEL(min_##name, itemsize, growth, 0, decode, min_##accumulator, name)                   \
+    KERNEL(max_##name, itemsize, growth, 0, decode, max_##accumulator, name)                   \
     LOGICAL_KERNELS(name, itemsize)
 
-#define COMPLEX_KERNELS(part) \
-    SPLIT_KERNEL(sum_complex_##part, 2, sum_##part) \
-    KERNEL(prod_complex_##part, 2 * sizeof(part), 1, 0, plain, prod_complex_##part, part) \
+#define COMPLEX_KERNELS(part)                                                                  \
+    SPLIT_KERNEL(sum_complex_##part, 2, sum_##part)                                            \
+    KERNEL(prod_complex_##part, 2 * sizeof(part), 1, 0, plain, prod_complex_##part, part)      \
     LOGICAL_KERNELS(complex_##part, 2 * sizeof(part))
 
 PLAIN_KERNEL(and, 1)
@@ -125,14 +125,14 @@ COMPLEX_KERNELS(double)
 #define ENTRY(op, name) [AIO_OP_##op] = VARIANT(name)
 #define LOGICAL_ENTRIES(name) ENTRY(LAND, land_##name), ENTRY(LOR, lor_##name)
 
-#define INTEGER_ENTRIES(kind, bits) \
-    ENTRY(SUM, sum_uint##bits##_t), ENTRY(PROD, prod_uint##bits##_t), \
-    ENTRY(MIN, min_##kind##bits##_t), ENTRY(MAX, max_##kind##bits##_t), \
-    ENTRY(BAND, band_##bits), ENTRY(BOR, bor_##bits), ENTRY(BXOR, bxor_##bits), \
+#define INTEGER_ENTRIES(kind, bits)                                                            \
+    ENTRY(SUM, sum_uint##bits##_t), ENTRY(PROD, prod_uint##bits##_t),                          \
+    ENTRY(MIN, min_##kind##bits##_t), ENTRY(MAX, max_##kind##bits##_t),                        \
+    ENTRY(BAND, band_##bits), ENTRY(BOR, bor_##bits), ENTRY(BXOR, bxor_##bits),                \
     LOGICAL_ENTRIES(bits)
 
-#define INEXACT_ENTRIES(name) \
-    ENTRY(SUM, sum_##name), ENTRY(AVG, sum_##name), ENTRY(PROD, prod_##name), \
+#define INEXACT_ENTRIES(name)                                                                  \
+    ENTRY(SUM, sum_##name), ENTRY(AVG, sum_##name), ENTRY(PROD, prod_##name),                  \
     LOGICAL_ENTRIES(name)
 
 #define FLOAT_ENTRIES(name) INEXACT_ENTRIES(name), ENTRY(MIN, min_##name), ENTRY(MAX, max_##name)

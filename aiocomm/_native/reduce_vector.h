@@ -41,12 +41,19 @@ DEFINE_LANES(float) DEFINE_LANES(double)
 #define FORBID_FUSING(v) __asm__("" : "+m"(v))
 #endif
 
-/* Fills the start of a vector. `size` is a constant power of two, so one branch remains. */
+/* With memcpy, gcc 12 moves some whole vectors through the stack and the integer registers. */
+typedef uint32_t VARIANT(unaligned_vector)
+    __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+
+/* `load` and `store` move the start of a vector. `size` is a constant power of two, so only one
+ * branch remains; the clamp stops an unoptimized build from warning about the others. */
+#define AT_MOST_8(size) (size < 8 ? size : 8)
+
 INLINE vector VARIANT(load)(const char *source, size_t size)
 {
     if (size <= 8) {
         uint64_t word = 0;
-        memcpy(&word, source, size);
+        memcpy(&word, source, AT_MOST_8(size));
         return (vector)(LANES(uint64_t)){word};
     }
 #if VECTOR_BYTES == 32
@@ -58,16 +65,14 @@ INLINE vector VARIANT(load)(const char *source, size_t size)
     if (size == 32)
         return (vector)_mm512_castsi256_si512(_mm256_loadu_si256((const void *)source));
 #endif
-    vector whole;
-    memcpy(&whole, source, sizeof whole);
-    return whole;
+    return *(const VARIANT(unaligned_vector) *)source;
 }
 
 INLINE void VARIANT(store)(char *destination, vector v, size_t size)
 {
     if (size <= 8) {
         uint64_t word = ((LANES(uint64_t))v)[0];
-        memcpy(destination, &word, size);
+        memcpy(destination, &word, AT_MOST_8(size));
 #if VECTOR_BYTES == 32
     } else if (size == 16) {
         _mm_storeu_si128((void *)destination, _mm256_castsi256_si128((__m256i)v));
@@ -78,7 +83,7 @@ INLINE void VARIANT(store)(char *destination, vector v, size_t size)
         _mm256_storeu_si256((void *)destination, _mm512_castsi512_si256((__m512i)v));
 #endif
     } else {
-        memcpy(destination, &v, sizeof v);
+        *(VARIANT(unaligned_vector) *)destination = v;
     }
 }
 
