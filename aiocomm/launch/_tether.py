@@ -1,0 +1,31 @@
+"""`python _tether.py PARENT_PID COMMAND...` becomes COMMAND, set to die with its parent.
+
+This is a script because `preexec_fn` can deadlock in a process that has threads.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(parent: str, *command: str) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)):
+        sys.exit(f"cannot tie this rank to its launcher: {os.strerror(ctypes.get_errno())}")
+    # No signal comes from a parent that died before the call above.
+    if os.getppid() != int(parent):
+        sys.exit(1)
+    # Python ignores these two, and exec would pass that on.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

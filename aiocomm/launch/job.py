@@ -1,0 +1,137 @@
+"""A job's life: start every rank, watch them, and leave none behind."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiocomm.errors import ConfigError
+from aiocomm.launch.exits import RankExit
+from aiocomm.launch.output import LineCallback, LineReader
+from aiocomm.launch.process import RankProcess
+
+# The first rank to exit may be a bystander, with the culprit yet to print its traceback.
+_SETTLE_SECONDS = 0.5
+KILL_AFTER_SECONDS = 1.0
+# For a rank's own children, such as `tee`, to write their last lines.
+_LINGER_SECONDS = 0.2
+
+
+async def run_job(
+    command: Sequence[str] | Callable[[int], Sequence[str]],
+    world_size: int,
+    address: str,
+    *,
+    on_line: LineCallback,
+    env: Mapping[str, str] | None = None,
+    keep_going: bool = False,
+    pass_fds: Sequence[int] = (),
+    stop: asyncio.Future[int] | None = None,
+) -> list[RankExit]:
+    """Run `command`, or `command(rank)`, as every rank, and return their exits by rank.
+
+    Ranks inherit this process's environment plus `env`, and the descriptors `pass_fds`.
+    `on_line` gets each line of output. It must not block; if it returns an awaitable, that pipe
+    waits for it. The first failure ends the job, unless `keep_going`. Giving `stop` a signal
+    number as its result ends the job with that signal.
+
+    Cancelling this, or an exception in `on_line`, sends the ranks SIGTERM. However the job is
+    ended, SIGKILL follows a second later, and no rank outlives this call.
+    """
+    if world_size < 1:
+        raise ConfigError(f"A job needs at least 1 rank, not {world_size}.")
+    commands = [command(rank) if callable(command) else command for rank in range(world_size)]
+    if any(isinstance(words, str) or not words for words in commands):
+        raise ConfigError("A command is a list of the program and its arguments.")
+    if stop is None:
+        stop = asyncio.get_running_loop().create_future()
+
+    ranks: list[RankProcess] = []
+    with ThreadPoolExecutor(world_size, "aiocomm-launch") as waiters:
+        try:
+            for rank, words in enumerate(commands):
+                environment = _environment(rank, world_size, address, env or {})
+                ranks.append(RankProcess(rank, words, environment, pass_fds, on_line, waiters))
+            await _supervise(ranks, keep_going, stop)
+            return [process.result() for process in ranks]
+        finally:
+            _signal_all(ranks, signal.SIGKILL)
+            for process in ranks:
+                process.close()
+            await asyncio.gather(*(r.task for r in _readers(ranks)), return_exceptions=True)
+
+
+def _environment(
+    rank: int, world_size: int, address: str, extra: Mapping[str, str]
+) -> dict[str, str]:
+    return {
+        **os.environ,
+        "PYTHONUNBUFFERED": "1",
+        **extra,
+        "AIOCOMM_RANK": str(rank),
+        "AIOCOMM_LOCAL_RANK": str(rank),
+        "AIOCOMM_WORLD_SIZE": str(world_size),
+        "AIOCOMM_ADDRESS": address,
+    }
+
+
+async def _supervise(ranks: list[RankProcess], keep_going: bool, stop: asyncio.Future[int]) -> None:
+    reading = [reader.task for reader in _readers(ranks)]
+    try:
+        await _watch(ranks, keep_going, stop)
+        await _end(ranks, stop.result() if stop.done() else signal.SIGTERM)
+        await asyncio.wait(reading, timeout=_LINGER_SECONDS)
+        _finish_reading(ranks)
+        await asyncio.gather(*reading)
+    except (Exception, asyncio.CancelledError):
+        await _end(ranks, signal.SIGTERM)
+        _finish_reading(ranks)
+        await asyncio.wait(reading, timeout=_LINGER_SECONDS)
+        raise
+
+
+async def _watch(ranks: list[RankProcess], keep_going: bool, stop: asyncio.Future[int]) -> None:
+    """Return when every rank has exited, or when the rest should be made to."""
+    running = {process.returncode for process in ranks}
+    watched: set[asyncio.Future[Any]] = {stop, *running, *(r.task for r in _readers(ranks))}
+    while running and not stop.done():
+        done, watched = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+        for future in done:
+            future.result()  # raises what on_line raised
+        exited, running = running & done, running - done
+        if running and not keep_going and any(code.result() for code in exited):
+            await asyncio.wait(running, timeout=_SETTLE_SECONDS)
+            return
+
+
+async def _end(ranks: list[RankProcess], signum: int) -> None:
+    exits = [process.returncode for process in ranks]
+    if all(code.done() for code in exits):
+        return
+    _signal_all(ranks, signum)
+    _, stubborn = await asyncio.wait(exits, timeout=KILL_AFTER_SECONDS)
+    if stubborn:
+        _signal_all(ranks, signal.SIGKILL)
+        await asyncio.wait(stubborn)
+
+
+def _signal_all(ranks: list[RankProcess], signum: int) -> None:
+    # Marked first: a rank that dies of its peer's signal has not failed by itself.
+    for process in ranks:
+        process.mark_stopped()
+    for process in ranks:
+        process.send_signal(signum)
+
+
+def _readers(ranks: list[RankProcess]) -> list[LineReader]:
+    return [reader for process in ranks for reader in (process.stdout, process.stderr)]
+
+
+def _finish_reading(ranks: list[RankProcess]) -> None:
+    _signal_all(ranks, signal.SIGKILL)
+    for reader in _readers(ranks):
+        reader.finish()

@@ -1,0 +1,88 @@
+"""One rank's process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+
+from aiocomm.launch.exits import RankExit
+from aiocomm.launch.output import LineCallback, LineReader
+
+_TETHER = str(Path(__file__).with_name("_tether.py"))
+
+
+class RankProcess:
+    """A running rank. It leads a process group, so that signals reach its children too.
+
+    asyncio's subprocesses do not fit: uvloop's cannot start a process group, and `wait()` on
+    the standard loop's also waits for whoever holds the pipes.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        pass_fds: Sequence[int],
+        on_line: LineCallback,
+        waiters: Executor,
+    ) -> None:
+        self._rank = rank
+        self._stopped = False
+        self._ended_at: float | None = None
+        # The kernel ties the child to the thread that starts it, so this stays on the loop's.
+        # A group and not a session: the scheduler treats sessions apart, defeating sched_yield.
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", _TETHER, str(os.getpid()), *command],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=env,
+            pass_fds=pass_fds,
+            process_group=0,
+        )
+        try:
+            self.returncode = asyncio.get_running_loop().run_in_executor(waiters, self._wait)
+        except BaseException:  # out of threads: nobody else knows of this child yet
+            with self._process:
+                self._process.kill()
+            raise
+        assert self._process.stdout and self._process.stderr
+        self.stdout = LineReader(self._process.stdout, rank, "stdout", on_line)
+        self.stderr = LineReader(self._process.stderr, rank, "stderr", on_line)
+
+    def mark_stopped(self) -> None:
+        """Put its end down to the launcher, unless it has ended already."""
+        self._stopped |= self._ended_at is None
+
+    def send_signal(self, signum: int) -> None:
+        """Signal the rank and whatever it has started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signum)
+
+    def result(self) -> RankExit:
+        assert self._ended_at is not None
+        return RankExit(
+            self._rank, self.returncode.result(), self._stopped, self._ended_at, self.stderr.tail()
+        )
+
+    def close(self) -> None:
+        """Reap the killed process and close its pipes."""
+        self.returncode.cancel()
+        self.stdout.close()
+        self.stderr.close()
+        self._process.wait()
+
+    def _wait(self) -> int:
+        # Left unreaped, the process keeps its id, so a later killpg cannot hit a stranger.
+        info = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        self._ended_at = time.monotonic()
+        assert info is not None
+        return info.si_status if info.si_code == os.CLD_EXITED else -info.si_status
