@@ -1,0 +1,6 @@
+"""`python -m aiocomm`."""
+
+from aiocomm.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="aiocomm")
