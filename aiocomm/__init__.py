@@ -1,0 +1,49 @@
+"""Awaitable messages and collectives for asyncio, at MPI's speed."""
+
+from aiocomm._fast import Request
+from aiocomm.address import Address
+from aiocomm.core.endpoint import Endpoint
+from aiocomm.core.worker import Worker
+from aiocomm.errors import (
+    AbortedError,
+    AiocommError,
+    AuthenticationError,
+    ConfigError,
+    DiscardedError,
+    EndpointClosedError,
+    LimitError,
+    MismatchError,
+    NotSupportedError,
+    PeerFailedError,
+    ProtocolError,
+    RemoteError,
+    StateError,
+    TruncatedError,
+    WouldBlockError,
+)
+from aiocomm.messages import ANY, Message, Status
+
+__all__ = [
+    "ANY",
+    "AbortedError",
+    "Address",
+    "AiocommError",
+    "AuthenticationError",
+    "ConfigError",
+    "DiscardedError",
+    "Endpoint",
+    "EndpointClosedError",
+    "LimitError",
+    "Message",
+    "MismatchError",
+    "NotSupportedError",
+    "PeerFailedError",
+    "ProtocolError",
+    "RemoteError",
+    "Request",
+    "StateError",
+    "Status",
+    "TruncatedError",
+    "Worker",
+    "WouldBlockError",
+]

@@ -1,9 +1,5 @@
 # Reductions: finds the kernel in reduce.c for a dtype and an op.
 
-cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
-
-
 cdef extern from "reduce.h" nogil:
     ctypedef void (*aio_reduce_fn)(
         void *out, void *copy, const void **inputs, int n_inputs, size_t count, int divisor

@@ -1,0 +1,79 @@
+# cython: language_level=3, cdivision=True, auto_pickle=False, binding=True, embedsignature=False
+"""aiocomm's engine: everything that runs per message or per element."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyBuffer_FillInfo, PyObject_CheckBuffer
+from cpython.bytes cimport (
+    PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_FromStringAndSize, PyBytes_GET_SIZE,
+)
+from cpython.list cimport PyList_GET_SIZE
+from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from cpython.number cimport PyNumber_Index
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_GET_SIZE, PyTuple_SET_ITEM
+from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
+from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memmove, memset, strcmp
+from posix.mman cimport (
+    MADV_HUGEPAGE, MADV_NOHUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ,
+    PROT_WRITE, madvise, mmap, munmap,
+)
+from posix.uio cimport iovec
+
+import asyncio
+import collections
+import collections.abc
+import concurrent.futures
+import copy
+import functools
+import logging
+import math
+import os
+import time
+import types
+
+import msgpack
+import numpy as np
+
+from aiocomm.arrays import build_dtype, describe_dtype, fingerprint, from_tensor, plain_view
+from aiocomm.errors import (
+    EndpointClosedError, LimitError, MismatchError, NotSupportedError, ProtocolError, StateError,
+    TruncatedError, WouldBlockError,
+)
+from aiocomm import messages as _messages
+
+cnp.import_array()
+
+cdef object log = logging.getLogger("aiocomm.engine")
+cdef object ANY = _messages.ANY, Status = _messages.Status, Message = _messages.Message
+
+include "_native/system.pxi"
+include "_native/frame.pxi"
+include "_native/queue.pxi"
+include "_native/memory.pxi"
+include "_native/buffer.pxi"
+include "_native/codec.pxi"
+include "_native/reduce.pxi"
+
+include "_native/request.pxi"
+include "_native/threads.pxi"
+include "_native/routine.pxi"
+include "_native/engine.pxi"
+
+include "_native/link.pxi"
+include "_native/ring_link.pxi"
+include "_native/socket_link.pxi"
+
+include "_native/credit.pxi"
+include "_native/matching.pxi"
+include "_native/arrival.pxi"
+include "_native/receive.pxi"
+include "_native/send.pxi"
+include "_native/flush.pxi"
+include "_native/channel.pxi"
+include "_native/endpoint.pxi"

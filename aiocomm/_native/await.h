@@ -1,0 +1,43 @@
+/* Lets `await request` return a value without building a StopIteration, which Cython has no
+ * syntax for and which costs as much as sending a small message. */
+#ifndef AIOCOMM_AWAIT_H
+#define AIOCOMM_AWAIT_H
+
+#include <Python.h>
+
+/* Returns a new reference: the result if it sets *finished, else what to yield. */
+typedef PyObject *(*aio_step_fn)(PyObject *awaitable, int *finished);
+static aio_step_fn aio_step;
+
+static PySendResult aio_send(PyObject *self, PyObject *ignored, PyObject **result) {
+    int finished = 0;
+    (void)ignored;
+    *result = aio_step(self, &finished);
+    return !*result ? PYGEN_ERROR : finished ? PYGEN_RETURN : PYGEN_NEXT;
+}
+
+static PyObject *aio_next(PyObject *self) {
+    PyObject *result;
+    if (aio_send(self, NULL, &result) != PYGEN_RETURN) return result;
+    if (result != Py_None) {
+        /* Built here, or a tuple would be taken for the exception's arguments. */
+        PyObject *stop = PyObject_CallOneArg(PyExc_StopIteration, result);
+        if (stop) PyErr_SetObject(PyExc_StopIteration, stop);
+        Py_XDECREF(stop);
+    }
+    Py_DECREF(result);
+    return NULL;
+}
+
+static void aio_install_await(PyTypeObject *type, aio_step_fn step) {
+    aio_step = step;
+    type->tp_as_async->am_send = aio_send;
+    type->tp_iternext = aio_next;
+}
+
+/* An empty instance of a named tuple, to be filled with PyTuple_SET_ITEM. */
+static inline PyObject *aio_new_record(PyObject *type, Py_ssize_t size) {
+    return ((PyTypeObject *)type)->tp_alloc((PyTypeObject *)type, size);
+}
+
+#endif

@@ -1,0 +1,98 @@
+# One way to reach the bytes of anything that holds some: arrays, bytes-likes, DLPack tensors.
+
+cdef struct Layout:
+    # What the bytes are, as far as matching a message to a buffer needs to know.
+    uint16_t format
+    uint8_t flags
+    uint64_t fingerprint
+
+# The wire's dtype codes: append only.
+cdef tuple PLAIN_DTYPES = tuple(map(np.dtype, "u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 c8 c16 ?".split()))
+cdef uint16_t format_by_type_number[32]
+
+
+cdef int index_plain_dtypes() except -1:
+    for code in "?bBhHiIlLqQefdFD":
+        dtype = np.dtype(code)
+        format_by_type_number[dtype.num] = FORMAT_PLAIN + PLAIN_DTYPES.index(dtype)
+    return 0
+
+
+index_plain_dtypes()
+cdef object numpy_scalar = np.generic
+
+
+cpdef object as_array(data):
+    """`data` as a plain ndarray on the same memory, or None if it is no kind of array."""
+    if cnp.PyArray_CheckExact(data):
+        return data
+    if isinstance(data, numpy_scalar):
+        return np.asarray(data)
+    if cnp.PyArray_Check(data):
+        return plain_view(data)
+    if hasattr(type(data), "__dlpack__"):
+        return from_tensor(data)
+    return None
+
+
+cdef object acquire_array(cnp.ndarray array, aio_span* span, Layout* layout):
+    cdef int number = cnp.PyArray_TYPE(array)
+    layout.format = format_by_type_number[number] if number < 32 else 0
+    layout.flags = 0 if cnp.PyArray_ISNOTSWAPPED(array) else FLAG_SWAPPED
+    layout.fingerprint = 0
+    if layout.format == 0:
+        layout.format = FORMAT_DESCRIBED
+        layout.fingerprint = fingerprint(array.dtype)
+    if cnp.PyArray_IS_C_CONTIGUOUS(array):
+        aio_span_flat(span, cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array))
+        return array
+    # A private view, because the span points at its shape, which the caller could reassign.
+    array = array.view()
+    aio_span_strided(
+        span, cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array), cnp.PyArray_ITEMSIZE(array),
+        cnp.PyArray_NDIM(array), <ssize_t*>cnp.PyArray_DIMS(array),
+        <ssize_t*>cnp.PyArray_STRIDES(array),
+    )
+    return array
+
+
+cdef object acquire(data, aio_span* span, Layout* layout, bint writable):
+    """Point `span` at the bytes of `data`. Returns what keeps them alive, or None if it has none."""
+    cdef Py_buffer* view
+    if cnp.PyArray_CheckExact(data):
+        array = data
+    else:
+        layout[0] = Layout(FORMAT_BYTES, 0, 0)
+        if PyBytes_CheckExact(data) and not writable:
+            aio_span_flat(span, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+            return data
+        if isinstance(data, numpy_scalar) and writable:
+            return None
+        array = None if type(data) in (bytearray, memoryview) else as_array(data)
+    if array is not None:
+        if writable and not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array):
+            raise ValueError("the buffer is read-only; pass a writable array")
+        return acquire_array(<cnp.ndarray>array, span, layout)
+    if not PyObject_CheckBuffer(data):
+        return None
+    holder = PyMemoryView_FromObject(data)
+    view = PyMemoryView_GET_BUFFER(holder)
+    if writable and view.readonly:
+        raise TypeError(f"this {type(data).__name__} is read-only; pass a bytearray or an array")
+    if view.suboffsets != NULL or view.format[0] == b"O" or strcmp(view.format, b"<O") == 0:
+        raise TypeError(f"this {type(data).__name__} holds pointers, which mean nothing to a peer")
+    aio_span_strided(
+        span, view.buf, view.len, view.itemsize, view.ndim, <ssize_t*>view.shape,
+        <ssize_t*>view.strides,
+    )
+    return holder
+
+
+cdef inline bint is_raw(uint16_t format) noexcept:
+    return format == FORMAT_BYTES or format == FORMAT_PLAIN
+
+
+cdef str describe_format(uint16_t format):
+    if format < FORMAT_PLAIN:
+        return ("bytes", "structured data", "another dtype")[format]
+    return PLAIN_DTYPES[format - FORMAT_PLAIN].name

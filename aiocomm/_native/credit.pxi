@@ -1,0 +1,133 @@
+# The receiver's side of flow control. Credit that is granted counts as memory already spent.
+
+cdef enum:
+    MAX_STANDING_CREDIT = 4 * MiB
+    CLOSED_ENDPOINT_OVERHEAD = 8 * KiB
+
+
+@cython.final
+cdef class Budget:
+    """A worker's limits, and how much of them its endpoints have between them."""
+
+    cdef int64_t limit, endpoint_limit, message_limit
+    cdef readonly uint64_t max_message_bytes
+    cdef readonly int64_t committed, unread_bytes, unread_messages
+    cdef Py_ssize_t windows
+    cdef Queue starved
+
+    def __cinit__(self, options):
+        ceiling = 1 << 60
+        self.limit = min(options.max_worker_unread_bytes, ceiling)
+        self.endpoint_limit = min(options.max_unread_bytes, self.limit)
+        self.message_limit = min(options.max_unread_messages, 1 << 31)
+        self.max_message_bytes = min(options.max_message_bytes, ceiling)
+        self.starved = Queue.__new__(Queue)
+
+    cdef inline int give_back(self, int64_t size) except -1:
+        cdef Window window
+        self.committed -= size
+        while self.starved.size and self.committed < self.limit:
+            window = <Window>self.starved.pop()
+            window.replenish()
+            if window.queue is not None:
+                break
+        return 0
+
+
+@cython.final
+cdef class Window(Entry):
+    """What one peer may send us, and what it has sent that is still unread."""
+
+    cdef Channel channel
+    cdef Budget budget
+    cdef bint is_open
+    cdef int64_t standing  # the credit that the peer keeps in hand
+    cdef int64_t demand  # for messages that wait at the peer
+    cdef int64_t granted, unread
+    cdef int64_t granted_messages, unread_messages
+    cdef int64_t overhead
+
+    cdef tuple open(self):
+        """The first grant, which travels in the handshake."""
+        cdef Budget budget = self.budget
+        self.is_open = True
+        budget.windows += 1
+        # Idle peers never give this back, so the share shrinks as they become many.
+        self.standing = min(
+            <int64_t>MAX_STANDING_CREDIT, budget.endpoint_limit,
+            budget.limit // (16 * budget.windows),
+        )
+        self.granted = max(0, min(self.standing, budget.limit - budget.committed))
+        self.granted_messages = budget.message_limit
+        budget.committed += self.granted
+        return self.granted, self.granted_messages - INITIAL_MESSAGE_CREDIT, self.standing
+
+    cdef int close(self) except -1:
+        if not self.is_open:
+            return 0
+        self.is_open = False
+        self.budget.windows -= 1
+        self.leave()
+        if self.unread_messages:
+            self.overhead = CLOSED_ENDPOINT_OVERHEAD
+        granted, self.granted = self.granted, 0
+        return self.budget.give_back(granted - self.overhead)
+
+    cdef inline int admit_message(self) except -1:
+        if self.granted_messages == 0:
+            raise self.channel.protocol_error("more messages than it had credit for")
+        self.granted_messages -= 1
+        self.count_messages(1)
+        return 0
+
+    cdef inline void count_messages(self, int64_t change) noexcept:
+        self.unread_messages += change
+        self.budget.unread_messages += change
+
+    cdef inline int take_credit(self, uint64_t size) except -1:
+        if size > <uint64_t>self.granted:
+            raise self.channel.protocol_error("more bytes than it had credit for")
+        self.granted -= size
+        self.budget.committed -= size
+        return 0
+
+    cdef inline void hold(self, int64_t size) noexcept:
+        self.unread += size
+        self.budget.unread_bytes += size
+        self.budget.committed += size
+
+    cdef int release(self, int64_t size) except -1:
+        """A message that held `size` bytes is gone."""
+        self.count_messages(-1)
+        self.unread -= size
+        self.budget.unread_bytes -= size
+        if self.is_open:
+            self.budget.give_back(size)
+            return self.replenish()
+        if self.unread_messages == 0:
+            size += self.overhead
+            self.overhead = 0
+            self.channel.check_finished()
+        return self.budget.give_back(size)
+
+    cdef int replenish(self) except -1:
+        cdef Budget budget = self.budget
+        cdef int64_t messages = budget.message_limit - self.unread_messages - self.granted_messages
+        cdef int64_t wanted = min(self.standing + self.demand, budget.endpoint_limit - self.unread)
+        cdef int64_t size = wanted - self.granted
+        # Wait until half is used up, so that credit costs a frame only now and then.
+        cdef bint bytes_due = size > 0 and (size >= self.granted or self.demand > self.granted)
+        cdef bint messages_due = messages > 0 and messages >= self.granted_messages
+        if not (bytes_due or messages_due) or not self.is_open:
+            return 0
+        if size > budget.limit - budget.committed:
+            size = budget.limit - budget.committed
+            if self.queue is None:
+                budget.starved.append(self)
+        size = max(size, 0)
+        if size == 0 and not messages_due:
+            return 0
+        self.granted += size
+        self.granted_messages += messages
+        budget.committed += size
+        return self.channel.send_control(FRAME_CREDIT, messages, size)

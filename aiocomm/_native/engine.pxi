@@ -1,0 +1,358 @@
+# A worker's progress: polling, spinning, sleeping, and sharing the loop with other tasks.
+#
+# Every link is either armed, so that the loop wakes us for it, or in `active` with a turn
+# scheduled. No timer backs that up.
+
+cdef enum:
+    TURN_BUDGET = 500 * MICROSECOND  # of work, before other tasks get the loop
+    LONGEST_SPIN = 50 * MICROSECOND  # without progress, inside one await
+    SPIN_BEFORE_YIELD = 3 * MICROSECOND
+    YIELD_THAT_SWITCHED = 2 * MICROSECOND
+    YIELD_THAT_HURT = 2 * MILLISECOND
+    CALM_PERIOD = 50 * MILLISECOND
+    MAX_SPIN_MISSES = 6
+    MAX_SPIN_SOURCES = 16
+    EFFORT_PER_CLOCK_READ = 32 * KiB
+    EFFORT_OF_FRAME = 512
+    EFFORT_OF_SYSTEM_CALL = 8 * KiB
+
+cdef int running_engines = 0
+
+
+cdef class Pollable:
+    """Something that progress comes from: a link, or a communicator's shared segment."""
+
+    cdef Engine engine
+    cdef bint active
+    cdef bint used  # since the last turn
+    cdef uint64_t idle_since
+    cdef bint in_process  # its peer needs our GIL, so spinning would only hold it up
+    cdef bint loop_polls_it
+
+    cdef int poll(self) except -1:
+        """Do what can be done now. Returns whether there was anything."""
+        return 0
+
+    cdef bint arm(self) except -1:
+        """Arrange to be woken. Returns false if there is work after all."""
+        return True
+
+    cdef void disarm(self) noexcept:
+        pass
+
+
+@cython.final
+cdef class Engine:
+    cdef readonly object loop
+    cdef readonly object options
+    cdef readonly bint closed, forked
+    cdef readonly Py_ssize_t unnoticed_requests
+    cdef readonly FramePool frames
+    cdef readonly Budget budget
+    cdef unsigned long thread
+    cdef object turn_callback
+    cdef dict contexts
+    cdef uint32_t next_context
+    cdef uint64_t next_order
+    cdef size_t min_multi_recv
+    cdef int rnr_retry
+
+    cdef set links
+    cdef list active
+    cdef object runnable
+    cdef list dropped  # operations to cancel, from finalizers
+    cdef Routine stepping
+    cdef bint turn_scheduled
+    cdef bint woke_waiter
+    cdef bint satisfied  # stop reading: the next message may yet get a buffer to land in
+
+    cdef uint64_t turn_started
+    cdef size_t effort
+    cdef bint overdue
+
+    cdef uint64_t spin_limit, poll_window, calm_until
+    cdef int spin_misses, spins_to_skip
+    cdef bint crowded
+
+    def __cinit__(self):
+        self.links = set()
+        self.active = []
+        self.runnable = collections.deque()
+        self.dropped = []
+        self.contexts = {}
+
+    def start(self, options):
+        global running_engines
+        self.loop = asyncio.get_running_loop()
+        self.options = options
+        self.frames = FramePool(options.segment_size, options.huge_pages)
+        self.budget = Budget(options)
+        self.spin_limit = self.poll_window = int(options.spin * 1e9)
+        self.min_multi_recv = options.min_multi_recv
+        self.rnr_retry = options.rnr_retry
+        self.turn_callback = self.turn
+        self.thread = PyThread_get_thread_ident()
+        running_engines += 1
+
+    def stop(self):
+        """Free the engine's memory. Every link must have been destroyed."""
+        global running_engines
+        self.reap()
+        self.closed = True
+        self.frames.release()
+        running_engines -= 1
+        if running_engines == 0:
+            trim_spares(0, 0)
+
+    def disown(self):
+        """Refuse everything from now on: this is a forked child, and the links are its parent's."""
+        self.forked = True
+        self.thread = 0
+
+    cdef inline bint on_thread(self) noexcept:
+        return self.thread == PyThread_get_thread_ident()
+
+    def is_on_thread(self):
+        return self.on_thread()
+
+    cpdef check_usable(self):
+        if self.forked:
+            raise StateError("this worker belongs to the parent process; make a new one after fork")
+        if self.loop is None:
+            raise StateError("the worker has not started; use `async with` or `await start()`")
+
+    cpdef check_other_thread(self):
+        self.check_usable()
+        if self.options.thread_mode == "single":
+            raise StateError(
+                'this worker belongs to another thread; create it with thread_mode="multi"'
+            )
+
+    cpdef call_on_thread(self, function, tuple arguments=(), dict keywords=None):
+        self.check_other_thread()
+        return call_on_loop(self, functools.partial(function, *arguments, **(keywords or {})))
+
+    cpdef check_loop(self):
+        """Raise unless the caller runs on this engine's loop."""
+        self.check_usable()
+        if asyncio._get_running_loop() is not self.loop:
+            raise StateError("this worker belongs to another event loop, the one it was started on")
+
+    cdef object new_waiter(self):
+        self.check_loop()
+        future = self.loop.create_future()
+        future._asyncio_future_blocking = True
+        return future
+
+    def run(self, coroutine, str label, timeout=None, make_error=TimeoutError):
+        """Start stepping `coroutine`. After `timeout`, `make_error()` is thrown into it."""
+        cdef Routine routine = new_routine(self, coroutine, label)
+        request = new_request(self, routine)
+        routine.run()
+        if timeout is not None and routine.state == PENDING:
+            routine.timer = self.loop.call_later(timeout, routine.expire, make_error)
+        return request
+
+    def open_context(self, dict ranks=None):
+        """A new matching context. With `ranks`, a message's source is its channel's rank there."""
+        cdef Context context = Context(self, self.next_context, ranks)
+        self.contexts[context.number] = context
+        self.next_context += 1
+        return context
+
+    # The time budget.
+
+    cdef bint check_overdue(self) except -1:
+        cdef uint64_t now = aio_now()
+        self.effort = 0
+        if self.turn_started == 0:
+            # The next turn tells us that the loop has had its go.
+            self.schedule_turn()
+            self.turn_started = now
+        self.overdue = now - self.turn_started > TURN_BUDGET
+        return self.overdue
+
+    cdef inline bint spend(self, size_t effort) except -1:
+        """Count work, in bytes copied or their worth. Returns whether it is time to stop."""
+        self.effort += effort
+        return self.check_overdue() if self.effort >= EFFORT_PER_CLOCK_READ else self.overdue
+
+    # Scheduling.
+
+    cdef inline int schedule_turn(self) except -1:
+        if not self.turn_scheduled:
+            if self.loop.is_closed():
+                raise StateError("the worker's event loop is closed; make a new worker")
+            self.loop.call_soon(self.turn_callback)
+            self.turn_scheduled = True
+        return 0
+
+    cdef inline int activate(self, Pollable source) except -1:
+        source.used = True
+        if not source.active:
+            self.schedule_turn()
+            source.active = True
+            source.disarm()
+            self.active.append(source)
+        return 0
+
+    cdef int wake(self, Pollable source) except -1:
+        """The loop saw `source` become ready."""
+        if not source.active:
+            # Keep polling for as long as allowed only while that would have saved this sleep.
+            if aio_now() - source.idle_since < 2 * self.spin_limit:
+                self.poll_window = self.spin_limit
+            else:
+                self.poll_window //= 2
+        self.activate(source)
+        self.turn_started = 0
+        self.overdue = False
+        self.poll(source)
+        self.run_ready()
+        return 0
+
+    cdef int make_runnable(self, Operation operation) except -1:
+        if not operation.runnable:
+            operation.runnable = True
+            self.runnable.append(operation)
+            self.schedule_turn()
+        return 0
+
+    cdef int cancel_soon(self, Operation operation) except -1:
+        if not self.closed and not self.loop.is_closed():
+            self.dropped.append(operation)
+            if len(self.dropped) == 1:
+                self.loop.call_soon_threadsafe(self.reap_dropped)
+        return 0
+
+    cdef inline int reap(self) except -1:
+        if PyList_GET_SIZE(self.dropped):
+            self.reap_dropped()
+        return 0
+
+    def reap_dropped(self):
+        dropped, self.dropped = self.dropped, []
+        if not self.forked:
+            for operation in dropped:
+                (<Operation>operation).cancel()
+
+    # Progress.
+
+    cdef inline int poll(self, Pollable source) except -1:
+        self.reap()
+        self.satisfied = False
+        if not source.poll():
+            return False
+        source.used = True
+        return True
+
+    cdef int run_ready(self) except -1:
+        cdef Operation operation
+        cdef Py_ssize_t count = len(self.runnable)
+        cdef bint any_ran = count > 0
+        while count > 0 and self.runnable:
+            count -= 1
+            operation = <Operation>self.runnable.popleft()
+            operation.runnable = False
+            operation.run()
+        return any_ran
+
+    cdef int poll_active(self, bint from_loop) except -1:
+        cdef Py_ssize_t index = 0
+        cdef Pollable source
+        cdef bint progressed = False
+        while index < PyList_GET_SIZE(self.active):
+            source = <Pollable>self.active[index]
+            if not (from_loop and source.loop_polls_it):
+                progressed |= self.poll(source)
+            index += 1
+        return progressed
+
+    def turn(self):
+        """Poll once per turn of the loop, until everything has been idle for a while."""
+        cdef bint progressed = False
+        if self.forked:
+            return
+        self.turn_started = aio_now()
+        self.overdue = self.woke_waiter = False
+        try:
+            while self.poll_active(not progressed) | self.run_ready():
+                progressed = True
+                if self.woke_waiter or self.check_overdue():
+                    break
+            self.arm_idle()
+            if self.active and not progressed and self.poll_window:
+                self.yield_processor(aio_now())
+        finally:
+            self.turn_started = 0
+            self.overdue = self.turn_scheduled = False
+            if self.active or self.runnable:
+                self.schedule_turn()
+
+    cdef int arm_idle(self) except -1:
+        cdef uint64_t now = aio_now()
+        cdef uint64_t window = self.poll_window if now >= self.calm_until else 0
+        cdef Py_ssize_t index, kept = 0
+        cdef Pollable source
+        for index in range(len(self.active)):
+            source = <Pollable>self.active[index]
+            if source.used:
+                source.used = False
+                source.idle_since = now
+            if now - source.idle_since >= window and source.arm():
+                source.active = False
+            else:
+                self.active[kept] = source
+                kept += 1
+        del self.active[kept:]
+        return 0
+
+    cdef void yield_processor(self, uint64_t now) noexcept:
+        if now < self.calm_until:
+            return
+        sched_yield()
+        cdef uint64_t away = aio_now() - now
+        self.crowded = away > YIELD_THAT_SWITCHED
+        if away > YIELD_THAT_HURT:
+            # Something kept the core for its whole time slice. A sleeper gets it back sooner.
+            self.calm_until = now + away + CALM_PERIOD
+
+    cdef int spin(self, Operation operation) except -1:
+        """Busy-wait for `operation`, briefly, and only while that has been paying off."""
+        cdef Pollable source = operation.source()
+        cdef uint64_t now, idle_since
+        cdef uint64_t limit = min(self.spin_limit, <uint64_t>LONGEST_SPIN)
+        cdef bint progressed
+        if source is not None:
+            self.activate(source)
+        if self.spins_to_skip > 0:
+            self.spins_to_skip -= 1
+            return 0
+        if limit == 0 or (source is not None and source.in_process) or self.check_overdue():
+            return 0
+        idle_since = aio_now()
+        if idle_since < self.calm_until:
+            return 0
+        while True:
+            if PyList_GET_SIZE(self.active) <= MAX_SPIN_SOURCES:
+                progressed = self.poll_active(False)
+            else:
+                progressed = source is not None and self.poll(source)
+            if operation.state == PENDING:
+                progressed |= self.run_ready()
+            if operation.state != PENDING:
+                self.spin_misses = 0
+                return 0
+            now = aio_now()
+            if now - self.turn_started > TURN_BUDGET:
+                return 0
+            if progressed:
+                idle_since = now
+            elif now - idle_since > limit:
+                self.spin_misses = min(self.spin_misses + 1, <int>MAX_SPIN_MISSES)
+                self.spins_to_skip = (1 << (self.spin_misses - 1)) - 1
+                return 0
+            elif self.crowded or now - idle_since > SPIN_BEFORE_YIELD:
+                self.yield_processor(now)
+            else:
+                aio_relax()

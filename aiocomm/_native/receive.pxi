@@ -1,0 +1,274 @@
+# A receive. It holds its message until the result is claimed, so cancelling never loses one.
+
+cdef enum Style:
+    RETURN_DATA, RETURN_MESSAGE, ITERATE, FILL_BUFFER, FILL_WITH_MANY
+
+cdef enum:
+    COPY_CHUNK = 256 * KiB
+
+
+@cython.final
+cdef class Receive(Operation):
+    cdef Mailbox mailbox
+    cdef uint64_t mask
+    cdef Style style
+    cdef Arrival arrival
+    cdef object buffer
+    cdef aio_span target
+    cdef Layout layout
+    cdef uint64_t copied  # of the part that the arrival had stored before we came
+
+    cdef Pollable source(self):
+        return None if self.mailbox.channel is None else self.mailbox.channel.link
+
+    cdef int end(self, error) except -1:
+        self.buffer = None
+        if self.style == ITERATE and isinstance(error, EndpointClosedError):
+            error = StopAsyncIteration()
+        return self.fail(error)
+
+    cdef int report_failure(self) except -1:
+        return 0
+
+    cdef object objection(self, Arrival arrival, size_t room):
+        """Why the buffer cannot take this message, or None."""
+        cdef Layout theirs = arrival.layout
+        if theirs.format == FORMAT_STRUCTURE:
+            return MismatchError(
+                f"the message with tag {arrival.tag} is structured data, which no buffer can "
+                "hold; it stays queued for recv()"
+            )
+        if not (is_raw(theirs.format) or is_raw(self.layout.format)) and (
+            theirs.format != self.layout.format
+            or theirs.fingerprint != self.layout.fingerprint
+            or (self.style == FILL_WITH_MANY and self.must_swap(arrival))
+        ):
+            return MismatchError(
+                f"the message with tag {arrival.tag} holds {describe_format(theirs.format)} and "
+                f"the buffer {self.buffer.dtype}; it stays queued, for recv() or a buffer of its "
+                "dtype or of bytes"
+            )
+        if arrival.body_size > room:
+            return TruncatedError(
+                f"the message with tag {arrival.tag} has {arrival.body_size} bytes and the buffer "
+                f"{room}; it stays queued for a larger one", arrival.body_size,
+            )
+        return None
+
+    cdef inline bint must_swap(self, Arrival arrival) noexcept:
+        return (
+            (arrival.layout.flags ^ self.layout.flags) & FLAG_SWAPPED
+            and not (is_raw(arrival.layout.format) or is_raw(self.layout.format))
+        )
+
+    cdef bint take(self, Arrival arrival) except -1:
+        """Pair with `arrival`, or fail and leave it where it is."""
+        cdef bint direct = False
+        if self.style >= FILL_BUFFER:
+            error = self.objection(arrival, self.target.nbytes)
+            if error is not None:
+                self.end(error)
+                return False
+            direct = not self.abandoned
+        if arrival.meta_size or not direct:
+            try:
+                arrival.allocate(not direct)
+            except MemoryError:
+                self.end(MemoryError(
+                    f"no memory for a message of {arrival.size()} bytes; it stays queued"
+                ))
+                return False
+        if arrival.queue is not None:
+            arrival.mailbox.remove(arrival)
+        self.arrival = arrival
+        self.copied = 0
+        arrival.receive = self
+        arrival.direct = direct
+        if arrival.layout.flags & (FLAG_PARKED | FLAG_ACK_MATCH):
+            arrival.on_match()
+        if arrival.stored or arrival.is_whole():
+            self.run()
+        return True
+
+    cdef int run(self) except -1:
+        cdef Arrival arrival = self.arrival
+        cdef size_t part
+        if arrival is None or self.state != PENDING:
+            return 0
+        while arrival.direct and self.copied < arrival.stored:
+            part = min(arrival.stored - self.copied, <uint64_t>COPY_CHUNK)
+            aio_span_write(&self.target, self.copied, arrival.data + self.copied, part)
+            self.copied += part
+            if self.engine.spend(part) and self.copied < arrival.stored:
+                return self.engine.make_runnable(self)
+        if arrival.is_whole():
+            if not self.mailbox.has_receives():
+                self.engine.satisfied = True
+            self.finish(None)
+        return 0
+
+    cdef bint cancel(self) except -1:
+        cdef Arrival arrival = self.arrival
+        if self.state != PENDING and arrival is None:
+            return False
+        self.leave()
+        self.state = PENDING
+        self.settle(CANCELLED, None)
+        if arrival is not None:
+            try:
+                arrival.rescue()
+            except MemoryError as error:
+                # Losing one message silently would be worse than losing the connection loudly.
+                self.arrival = arrival.receive = None
+                arrival.drop()
+                arrival.mailbox.channel.link.fail(error)
+                return True
+            self.arrival = None
+            arrival.put_back()
+        self.buffer = None
+        return True
+
+    cdef int abandon(self) except -1:
+        if self.state == PENDING or self.arrival is not None:
+            self.abandoned = True
+            self.engine.cancel_soon(self)
+        if self.arrival is not None:
+            self.arrival.rescue()  # now, before the user writes to the buffer again
+        return 0
+
+    cdef object claim(self):
+        cdef Arrival arrival = self.arrival
+        if arrival is None:
+            return self.outcome
+        if self.abandoned:
+            raise asyncio.CancelledError()
+        result = None
+        if self.style == FILL_BUFFER:
+            if self.must_swap(arrival):
+                swap_start(self.buffer, arrival.body_size)
+            result = arrival.status()
+        elif self.style != FILL_WITH_MANY:
+            result = arrival.storage
+            if arrival.layout.format != FORMAT_BYTES:
+                result = self.decode(arrival)
+            if self.style == RETURN_MESSAGE:
+                result = new_record(Message, result, arrival.tag, arrival.mailbox.source())
+        self.arrival = arrival.receive = None
+        arrival.mailbox.channel.window.release(arrival.charge)
+        if self.style == FILL_WITH_MANY:
+            result = self.take_waiting(arrival.body_size)
+        self.buffer = None
+        self.outcome = result
+        return result
+
+    cdef object decode(self, Arrival arrival):
+        try:
+            return decode(
+                arrival.layout.format, arrival.layout.flags, arrival.meta, <Block>arrival.storage
+            )
+        except (NotSupportedError, MemoryError) as error:
+            self.cancel()
+            self.outcome = error.with_traceback(None)
+        except (ValueError, TypeError, OverflowError, RecursionError, LookupError) as error:
+            self.outcome = arrival.mailbox.channel.protocol_error(f"unreadable data ({error})")
+            arrival.drop()
+        self.state = FAILED
+        raise fresh_copy(self.outcome)
+
+    cdef list take_waiting(self, size_t used):
+        """Consume the messages that fit after the first, and return a view of each."""
+        cdef Arrival arrival
+        memory = byte_view(self.buffer)
+        cdef list views = [memory[:used]]
+        while self.target.nbytes - used >= self.engine.min_multi_recv:
+            arrival = self.mailbox.find(self.tag, self.mask)
+            if arrival is None and not self.engine.overdue and self.mailbox.poll():
+                arrival = self.mailbox.find(self.tag, self.mask)
+            if arrival is None or not arrival.is_whole():
+                break
+            if self.objection(arrival, self.target.nbytes - used) is not None:
+                break
+            memcpy(self.target.base + used, arrival.data, arrival.body_size)
+            views.append(memory[used:used + arrival.body_size])
+            used += arrival.body_size
+            arrival.on_match()
+            arrival.drop()
+            self.engine.spend(EFFORT_OF_FRAME + arrival.body_size)
+        return views
+
+
+cdef object byte_view(buffer):
+    if cnp.PyArray_Check(buffer):
+        return memoryview(buffer.reshape(-1).view(np.uint8))
+    return buffer.cast("B") if buffer.nbytes else memoryview(bytearray())
+
+
+cdef int swap_start(array, size_t nbytes) except -1:
+    if nbytes == array.nbytes:
+        array.byteswap(inplace=True)
+    else:
+        count = nbytes // array.itemsize
+        array.flat[:count] = array.flat[:count].byteswap()
+    return 0
+
+
+cdef inline uint64_t parse_bits(value, str name) except? 0xFFFFFFFFFFFFFFFFULL:
+    try:
+        return PyLong_AsUnsignedLongLong(value if PyLong_CheckExact(value) else PyNumber_Index(value))
+    except OverflowError:
+        raise ValueError(f"a {name} must be from 0 to 2**64 - 1, not {value}") from None
+    except TypeError:
+        raise TypeError(f"a {name} must be an integer, not {value!r}") from None
+
+
+cdef inline int parse_pattern(tag, mask, uint64_t* bits, uint64_t* mask_bits) except -1:
+    if tag is ANY:
+        if mask is not None:
+            raise ValueError("ANY takes every tag, so it cannot have a mask")
+        bits[0] = mask_bits[0] = 0
+    else:
+        bits[0] = parse_bits(tag, "tag")
+        mask_bits[0] = UINT64_MAX if mask is None else parse_bits(mask, "mask")
+    return 0
+
+
+cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
+    cdef Engine engine = mailbox.context.engine
+    cdef Receive receive = Receive.__new__(Receive)
+    parse_pattern(tag, mask, &receive.tag, &receive.mask)
+    if style >= FILL_BUFFER:
+        receive.buffer = acquire(buffer, &receive.target, &receive.layout, True)
+        if receive.buffer is None:
+            raise TypeError(
+                f"cannot receive into a {type(buffer).__name__}; pass an array or a bytearray"
+            )
+        if style == FILL_WITH_MANY and receive.target.ndim:
+            raise ValueError("recv_many needs a contiguous buffer")
+    receive.engine = engine
+    receive.mailbox = mailbox
+    receive.style = style
+    receive.order = engine.next_order
+    engine.next_order += 1
+    engine.reap()
+    mailbox.post(receive)
+    if receive.state == PENDING and mailbox.channel is not None:
+        # Posted first, so that a message which is already on the link lands in the buffer.
+        engine.activate(mailbox.channel.link)
+        engine.poll(mailbox.channel.link)
+    return new_request(engine, receive)
+
+
+cdef object probe(Mailbox mailbox, tag, mask):
+    cdef Engine engine = mailbox.context.engine
+    cdef uint64_t bits, mask_bits
+    parse_pattern(tag, mask, &bits, &mask_bits)
+    engine.reap()
+    cdef Arrival arrival = mailbox.find(bits, mask_bits)
+    if arrival is None:
+        if mailbox.channel is not None:
+            engine.poll(mailbox.channel.link)
+        else:
+            for link in list(engine.links):
+                engine.poll(<Link>link)
+        arrival = mailbox.find(bits, mask_bits)
+    return None if arrival is None else arrival.status()

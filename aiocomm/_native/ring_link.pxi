@@ -1,0 +1,141 @@
+# A link over two rings in shared memory. Its socket is the doorbell, and the socket's end is how
+# a dead peer is seen.
+
+cdef enum:
+    MIN_BULK_SIZE = 2 * MiB
+
+
+cdef size_t bulk_size_for(size_t segment_size) noexcept:
+    cdef size_t size = MIN_BULK_SIZE
+    while size < 4 * segment_size:
+        size *= 2
+    return size
+
+
+def ring_memory_size(size_t segment_size):
+    """The bytes of shared memory that a RingLink needs."""
+    return 2 * aio_ring_size(bulk_size_for(segment_size))
+
+
+@cython.final
+cdef class RingLink(Link):
+    """`side` is 0 at one end and 1 at the other. Without a doorbell, it talks to itself."""
+
+    cdef Segment memory
+    cdef aio_ring outgoing, incoming
+    cdef object doorbell
+    cdef int descriptor
+    cdef size_t wanted  # the length of the frame that found no room
+    cdef bint peer_gone
+
+    def __init__(self, Segment memory not None, size_t segment_size, int side, doorbell,
+                 bint in_process):
+        cdef size_t bulk_size = bulk_size_for(segment_size)
+        cdef size_t ring_size = aio_ring_size(bulk_size)
+        cdef int peer_side = side if doorbell is None else 1 - side
+        if memory.size != 2 * ring_size:
+            raise ValueError("the shared memory has the wrong size")
+        Link.__init__(self, "self" if doorbell is None else "shm", segment_size)
+        self.memory = memory
+        self.doorbell = doorbell
+        self.descriptor = -1 if doorbell is None else doorbell.fileno()
+        self.in_process = in_process
+        aio_ring_open(&self.outgoing, memory.data + side * ring_size, bulk_size)
+        aio_ring_open(&self.incoming, memory.data + peer_side * ring_size, bulk_size)
+
+    cdef int attached(self) except -1:
+        if self.doorbell is not None:
+            self.engine.loop.add_reader(self.descriptor, self.on_doorbell)
+        return self.engine.activate(self)
+
+    def destroy(self):
+        if self.doorbell is not None:
+            if self.engine is not None:
+                self.engine.loop.remove_reader(self.descriptor)
+            self.doorbell.close()
+            self.doorbell = None
+        Link.destroy(self)
+        self.memory = None
+
+    def holds_nothing(self):
+        return True
+
+    def on_doorbell(self):
+        cdef char rings[64]
+        if self.engine.forked:
+            return
+        cdef ssize_t count = socket_recv(self.descriptor, rings, sizeof(rings), MSG_DONTWAIT)
+        if count == 0 or (count < 0 and errno != EAGAIN and errno != EINTR):
+            self.peer_gone = True
+            self.engine.loop.remove_reader(self.descriptor)
+        self.engine.wake(self)
+
+    cdef int ring(self) except -1:
+        if self.doorbell is None:
+            return self.engine.activate(self)
+        # If the socket is full the peer has been rung already; if it is closed, reading tells us.
+        socket_send(self.descriptor, b"!", 1, MSG_DONTWAIT | MSG_NOSIGNAL)
+        return 0
+
+    cdef int put(self, Header* header, aio_cursor* payload) except -1:
+        cdef size_t length = header.length
+        if not aio_ring_has_room(&self.outgoing, length):
+            self.wanted = length
+            return NO_RESOURCE
+        aio_gather(payload, aio_ring_payload(&self.outgoing, length), length)
+        if aio_ring_publish(&self.outgoing, header, length):
+            self.ring()
+        return OK
+
+    cdef bint takes_at_once(self, uint64_t size) noexcept:
+        return size <= MAX_DATA_FRAME and aio_ring_has_room(&self.outgoing, size)
+
+    cdef int wait_for_room(self) except -1:
+        cdef bint used = self.used
+        self.engine.activate(self)
+        # Finding no room is not progress, or a link with a stalled reader would never sleep.
+        self.used = used
+        return 0
+
+    cdef int poll(self) except -1:
+        cdef Header header
+        cdef bint progressed = False
+        cdef Engine engine = self.engine
+        while not self.broken and aio_ring_readable(&self.incoming):
+            progressed = True
+            aio_ring_header(&self.incoming, &header)
+            if header.length > self.segment_size:
+                self.fail(self.channel.protocol_error("a frame that is too long"))
+                return True
+            self.channel.on_frame(&header, aio_ring_payload(&self.incoming, header.length))
+            if self.broken:
+                return True
+            if aio_ring_consume(&self.incoming, header.length):
+                self.ring()
+            if engine.spend(EFFORT_OF_FRAME + header.length) or engine.satisfied:
+                break
+        if self.broken:
+            return False
+        if self.pending.size:
+            progressed |= self.drain()
+        if self.peer_gone and not aio_ring_readable(&self.incoming):
+            self.fail(peer_ended())
+            return True
+        return progressed
+
+    cdef bint arm(self) except -1:
+        if self.broken:
+            return True
+        if (
+            not self.peer_gone
+            and aio_ring_reader_sleep(&self.incoming)
+            and (self.pending.size == 0 or aio_ring_writer_sleep(&self.outgoing, self.wanted))
+        ):
+            return True
+        self.disarm()
+        return False
+
+    cdef void disarm(self) noexcept:
+        if not self.broken:
+            aio_ring_reader_wake(&self.incoming)
+            aio_ring_writer_wake(&self.outgoing)

@@ -1,0 +1,308 @@
+# A link over a non-blocking stream socket.
+
+cdef enum:
+    WORTH_BORROWING = 4 * KiB  # less than this is cheaper to copy than to describe to the kernel
+
+cdef double FIRST_LINGER = 0.001, LONGEST_LINGER = 0.05
+
+
+cdef class SocketLink(Link):
+    cdef readonly object socket
+    cdef int descriptor
+
+    # The frame that the kernel has not taken all of: a staged part, then a borrowed part.
+    cdef char* staged
+    cdef iovec unsent[2]
+    cdef bytes rescued
+    cdef bint watching_room, write_failed
+    cdef object linger_timer
+
+    # Bytes read and not yet handed over.
+    cdef char* inbox
+    cdef size_t inbox_start, inbox_end
+    cdef Header streaming  # the FRAME_DATA that is arriving; its length is what remains
+    cdef bint after_data
+    cdef object end_cause
+
+    def __init__(self, str transport, socket, size_t segment_size, bint in_process):
+        Link.__init__(self, transport, segment_size)
+        self.in_process = in_process
+        self.max_data_frame = max(segment_size, <size_t>MAX_DATA_FRAME)
+        self.socket = socket
+        self.descriptor = socket.fileno()
+
+    cdef int attached(self) except -1:
+        self.engine.loop.add_reader(self.descriptor, self.on_ready)
+        return 0
+
+    def fail(self, error):
+        self.stop_watching()
+        Link.fail(self, error)
+
+    def end_after_reading(self, error):
+        """Fail with `error`, but only after handing over what has arrived."""
+        self.end_cause = error
+        shutdown(self.descriptor, SHUT_RDWR)
+
+    def destroy(self):
+        self.stop_watching()
+        self.descriptor = -1
+        self.socket.close()
+        self.forget_unsent()
+        self.inbox_start = self.inbox_end = 0
+        self.return_inbox()
+        Link.destroy(self)
+
+    cdef int stop_watching(self) except -1:
+        if self.engine is not None and self.descriptor >= 0:
+            self.engine.loop.remove_reader(self.descriptor)
+            self.watch_room(False)
+        if self.linger_timer is not None:
+            self.linger_timer.cancel()
+            self.linger_timer = None
+        return 0
+
+    def on_ready(self):
+        if not self.engine.forked:
+            self.engine.wake(self)
+
+    cdef int poll(self) except -1:
+        if self.broken:
+            return False
+        cdef bint progressed = self.read()
+        if self.staged != NULL and not self.broken:
+            progressed |= self.write_rest()
+        if self.staged == NULL and not self.broken:
+            if self.pending.size:
+                progressed |= self.drain()
+            if self.staged == NULL:
+                self.watch_room(False)
+        self.loop_polls_it = not self.has_work()
+        return progressed
+
+    cdef bint has_work(self) noexcept:
+        """Whether something is left to do that the socket will not signal."""
+        return not self.broken and (
+            self.has_frame() or (self.pending.size and self.staged == NULL and not self.write_failed)
+        )
+
+    cdef bint arm(self) except -1:
+        self.loop_polls_it = not self.has_work()
+        return self.loop_polls_it
+
+    # Writing.
+
+    cdef int put(self, Header* header, aio_cursor* payload) except -1:
+        cdef const char* borrowed = NULL
+        cdef size_t copied = header.length, adjacent, last_start
+        if self.staged != NULL or self.write_failed:
+            return NO_RESOURCE
+        if header.kind == FRAME_DATA:
+            adjacent = aio_adjacent(payload, payload.offset, &borrowed)
+            if adjacent >= min(<size_t>header.length, self.segment_size):
+                header.length = min(<size_t>header.length, adjacent)
+                copied = 0
+            else:
+                copied = header.length = min(<size_t>header.length, self.segment_size)
+        elif header.length >= WORTH_BORROWING:
+            last_start = payload.spans[payload.count - 1].start
+            if aio_adjacent(payload, last_start, &borrowed):
+                copied = last_start
+        self.staged = self.engine.frames.take()
+        memcpy(self.staged, header, sizeof(Header))
+        aio_gather(payload, self.staged + sizeof(Header), copied)
+        self.channel.staging_copies += copied > 0
+        self.unsent[0] = iovec(self.staged, sizeof(Header) + copied)
+        self.unsent[1] = iovec(<void*>borrowed, header.length - copied)
+        self.write()
+        if self.unsent[0].iov_len == 0 and self.unsent[1].iov_len == 0:
+            self.forget_unsent()
+            return OK
+        self.watch_room(not self.write_failed)
+        return IN_PROGRESS
+
+    cdef bint takes_at_once(self, uint64_t size) noexcept:
+        return size <= MAX_DATA_FRAME and self.staged == NULL
+
+    cdef bint write(self) except -1:
+        cdef msghdr message
+        cdef ssize_t count
+        cdef size_t part
+        cdef int index, flags = MSG_DONTWAIT | MSG_NOSIGNAL
+        if self.unsent[1].iov_len == 0:
+            count = socket_send(
+                self.descriptor, self.unsent[0].iov_base, self.unsent[0].iov_len, flags
+            )
+        else:
+            memset(&message, 0, sizeof(message))
+            message.msg_iov = self.unsent
+            message.msg_iovlen = 2
+            count = sendmsg(self.descriptor, &message, flags)
+        if count < 0:
+            if errno != EAGAIN and errno != EINTR:
+                # Reading goes on: it delivers what did arrive, and then reports the end.
+                self.write_failed = True
+                shutdown(self.descriptor, SHUT_RDWR)
+            return False
+        self.engine.spend(EFFORT_OF_SYSTEM_CALL)
+        for index in range(2):
+            part = min(<size_t>count, self.unsent[index].iov_len)
+            self.unsent[index].iov_base = <char*>self.unsent[index].iov_base + part
+            self.unsent[index].iov_len -= part
+            count -= part
+        return True
+
+    cdef bint write_rest(self) except -1:
+        cdef Send owner = self.owner
+        if self.write_failed or not self.write():
+            self.watch_room(not self.write_failed)
+            return False
+        if self.unsent[0].iov_len == 0 and self.unsent[1].iov_len == 0:
+            self.forget_unsent()
+            if owner is not None:
+                owner.frame_left()
+        return True
+
+    cdef int forget_unsent(self) except -1:
+        if self.staged != NULL:
+            self.engine.frames.give_back(self.staged)
+        self.staged = NULL
+        self.owner = self.rescued = None
+        return 0
+
+    cdef int stop_borrowing(self) except -1:
+        if self.rescued is None and not self.broken:
+            self.rescued = PyBytes_FromStringAndSize(
+                <char*>self.unsent[1].iov_base, self.unsent[1].iov_len
+            )
+            self.unsent[1].iov_base = PyBytes_AS_STRING(self.rescued)
+        return 0
+
+    cdef int watch_room(self, bint wanted) except -1:
+        if wanted and not self.watching_room:
+            self.engine.loop.add_writer(self.descriptor, self.on_ready)
+        elif self.watching_room and not wanted:
+            self.engine.loop.remove_writer(self.descriptor)
+        self.watching_room = wanted
+        return 0
+
+    cdef bint flushed(self) except -1:
+        # Closing a socket that the peer then writes to resets it, and destroys what it still holds.
+        cdef int unacknowledged = 0
+        if self.pending.size or self.staged != NULL:
+            return False
+        return ioctl(self.descriptor, SIOCOUTQ, &unacknowledged) < 0 or unacknowledged == 0
+
+    def flush(self, on_done):
+        status = Link.flush(self, on_done)
+        if status == LinkStatus.IN_PROGRESS:
+            self.linger_timer = self.engine.loop.call_later(FIRST_LINGER, self.linger, FIRST_LINGER)
+        return status
+
+    def linger(self, double delay):
+        # The kernel has no event for "all acknowledged".
+        if self.on_flushed is None or self.engine.forked:
+            return
+        if self.flushed():
+            self.complete_flush()
+        else:
+            delay = min(2 * delay, LONGEST_LINGER)
+            self.linger_timer = self.engine.loop.call_later(delay, self.linger, delay)
+
+    # Reading.
+
+    cdef bint read(self) except -1:
+        cdef bint progressed = False, drained = False
+        while not self.broken:
+            if self.has_frame():
+                self.hand_over()
+            elif drained or not self.receive(&drained):
+                break
+            progressed = True
+            if self.engine.satisfied or self.engine.overdue:
+                break
+        self.return_inbox()
+        return progressed
+
+    cdef inline void return_inbox(self) noexcept:
+        if self.inbox != NULL and self.inbox_start == self.inbox_end:
+            self.engine.frames.give_back(self.inbox)
+            self.inbox = NULL
+            self.inbox_start = self.inbox_end = 0
+
+    cdef bint has_frame(self) noexcept:
+        cdef size_t held = self.inbox_end - self.inbox_start
+        cdef Header header
+        if self.streaming.length:
+            return held > 0
+        if held < sizeof(Header):
+            return False
+        memcpy(&header, self.inbox + self.inbox_start, sizeof(Header))
+        return (
+            header.kind == FRAME_DATA
+            or header.length > self.segment_size
+            or held >= sizeof(Header) + header.length
+        )
+
+    cdef int hand_over(self) except -1:
+        cdef Header header = self.streaming
+        if header.length:
+            header.length = min(<size_t>header.length, self.inbox_end - self.inbox_start)
+            self.streaming.length -= header.length
+        else:
+            memcpy(&header, self.inbox + self.inbox_start, sizeof(Header))
+            self.inbox_start += sizeof(Header)
+            self.after_data = header.kind == FRAME_DATA
+            if header.length > (self.max_data_frame if self.after_data else self.segment_size):
+                self.fail(self.channel.protocol_error("a frame that is too long"))
+                return 0
+            if self.after_data:
+                self.streaming = header
+                return 0
+        self.inbox_start += header.length
+        self.channel.on_frame(&header, self.inbox + self.inbox_start - header.length)
+        self.engine.spend(EFFORT_OF_FRAME + header.length)
+        return 0
+
+    cdef bint receive(self, bint* drained) except -1:
+        """Read once from the socket. Returns whether anything came."""
+        cdef size_t room = self.streaming.length
+        cdef Arrival arrival = None
+        cdef char* destination = NULL
+        if room >= WORTH_BORROWING:
+            arrival = <Arrival>self.channel.arriving.get(self.streaming.number)
+            if arrival is not None:
+                destination = arrival.landing(&room)
+        if destination == NULL:
+            arrival = None
+            room = self.make_room()
+            destination = self.inbox + self.inbox_end
+        cdef ssize_t count = socket_recv(self.descriptor, destination, room, MSG_DONTWAIT)
+        if count < 0 and (errno == EAGAIN or errno == EINTR):
+            return False
+        if count <= 0:
+            if self.end_cause is None and count < 0 and errno != ECONNRESET:
+                self.end_cause = OSError(errno, os.strerror(errno))
+            self.fail(self.end_cause or peer_ended())
+            return True
+        drained[0] = <size_t>count < room
+        if arrival is None:
+            self.inbox_end += count
+        else:
+            self.streaming.length -= count
+            arrival.landed(count)
+        self.engine.spend(EFFORT_OF_SYSTEM_CALL + count)
+        return True
+
+    cdef size_t make_room(self) except 0:
+        cdef size_t held = self.inbox_end - self.inbox_start
+        cdef size_t room = self.engine.frames.frame_size - held
+        if self.inbox == NULL:
+            self.inbox = self.engine.frames.take()
+        elif self.inbox_start:
+            memmove(self.inbox, self.inbox + self.inbox_start, held)
+        self.inbox_start, self.inbox_end = 0, held
+        # More of a large message probably follows, and should not take the way through here.
+        if self.after_data and self.streaming.length == 0:
+            return min(room, <size_t>WORTH_BORROWING)
+        return room

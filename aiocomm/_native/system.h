@@ -1,0 +1,22 @@
+/* The clock and the processor hint that waiting needs. */
+#ifndef AIOCOMM_SYSTEM_H
+#define AIOCOMM_SYSTEM_H
+
+#include <stdint.h>
+#include <time.h>
+
+static inline uint64_t aio_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
+static inline void aio_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ __volatile__("yield");
+#endif
+}
+
+#endif

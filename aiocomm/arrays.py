@@ -1,0 +1,132 @@
+"""The rarer kinds of array: other libraries' tensors, and dtypes that need spelling out."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import re
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocomm.errors import LimitError, NotSupportedError
+
+MAX_DTYPE_DEPTH = 32
+
+_DLPACK_HOST_DEVICES = (1, 3, 11)  # ordinary memory, and memory pinned by CUDA or ROCm
+_SIMPLE_DTYPE = re.compile(r"[<>|][biufcSUVmM]\d+(\[\w+\])?")
+_USER_DEFINED = 2  # numpy.dtype.isbuiltin
+
+
+def plain_view(array: NDArray[Any]) -> NDArray[Any]:
+    """View an ndarray subclass as a plain array, if that loses nothing."""
+    if type(array) not in (np.memmap, np.matrix, np.recarray):
+        raise TypeError(
+            f"a {type(array).__name__} would arrive as a plain array and lose the rest; "
+            "pass numpy.asarray() of it if that is what you want"
+        )
+    return np.asarray(array)
+
+
+def from_tensor(tensor: Any) -> NDArray[Any]:
+    """View a DLPack tensor in host memory as an array."""
+    torch = sys.modules.get("torch")
+    is_torch = torch is not None and isinstance(tensor, torch.Tensor)
+    try:
+        if tensor.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+            raise NotSupportedError(
+                f"this {type(tensor).__name__} is in device memory; copy it to the host first"
+            )
+        return _from_torch(torch, tensor) if is_torch else np.from_dlpack(tensor)
+    except NotSupportedError:
+        raise
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise TypeError(f"cannot view this {type(tensor).__name__} as an array: {error}") from None
+
+
+def _from_torch(torch: Any, tensor: Any) -> NDArray[Any]:
+    if tensor.is_conj() or tensor.is_neg():
+        # Resolving makes a copy, which must not pass for a buffer to receive into.
+        array = _from_torch(torch, tensor.resolve_conj().resolve_neg())
+        array.flags.writeable = False
+        return array
+    tensor = tensor.detach()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name == "bfloat16" or name.startswith("float8"):  # NumPy cannot import these itself
+        bits = tensor.view(torch.int16 if name == "bfloat16" else torch.int8)
+        return np.from_dlpack(bits).view(_ml_dtype(name))
+    return np.from_dlpack(tensor)
+
+
+def _ml_dtype(name: str) -> np.dtype[Any]:
+    try:
+        ml_dtypes = importlib.import_module("ml_dtypes")
+    except ImportError:
+        raise NotSupportedError(f"{name} arrays need `pip install ml_dtypes`") from None
+    kind = vars(ml_dtypes).get(name)
+    if not (isinstance(kind, type) and issubclass(kind, np.generic)):
+        raise NotSupportedError(f"this version of ml_dtypes has no {name!r}; upgrade it")
+    return np.dtype(kind)
+
+
+def describe_dtype(dtype: np.dtype[Any], depth: int = 0) -> Any:
+    """A description that msgpack can carry, and `build_dtype` can read."""
+    if depth > MAX_DTYPE_DEPTH:
+        raise LimitError(f"the dtype is nested more than {MAX_DTYPE_DEPTH} deep, the limit")
+    if dtype.hasobject:
+        raise TypeError(f"cannot send or receive an array of {dtype}: it holds Python objects")
+    if dtype.subdtype is not None:
+        base, shape = dtype.subdtype
+        return ["subarray", describe_dtype(base, depth + 1), shape]
+    if dtype.names is not None and dtype.fields is not None:
+        fields = []
+        for name in dtype.names:
+            kind, offset, *title = dtype.fields[name]
+            if title and not isinstance(title[0], str):
+                raise TypeError(f"cannot send field {name!r}, whose title is not a string")
+            fields.append([name, describe_dtype(kind, depth + 1), offset, *(title or [None])])
+        return ["fields", fields, dtype.itemsize, dtype.isalignedstruct]
+    if dtype.type.__module__ == "ml_dtypes":
+        return ["ml_dtypes", dtype.name, dtype.str[0]]
+    if dtype.isbuiltin == _USER_DEFINED or not _SIMPLE_DTYPE.fullmatch(dtype.str):
+        raise TypeError(f"cannot send an array of {dtype}; view it as a NumPy or ml_dtypes dtype")
+    return dtype.str
+
+
+def build_dtype(description: Any, depth: int = 0) -> np.dtype[Any]:
+    """The dtype that a peer described. It never holds objects."""
+    if depth > MAX_DTYPE_DEPTH:
+        raise ValueError(f"a dtype nested more than {MAX_DTYPE_DEPTH} deep")
+    match description:
+        case str() if _SIMPLE_DTYPE.fullmatch(description):
+            return np.dtype(description)
+        case ["subarray", base, shape]:
+            return np.dtype((build_dtype(base, depth + 1), tuple(shape)))
+        case ["ml_dtypes", str(name), "<" | ">" | "|" as order]:
+            dtype = _ml_dtype(name)
+            return dtype if dtype.str[0] == order else dtype.newbyteorder()
+        case ["fields", fields, int(itemsize), bool(aligned)]:
+            layout: Any = {
+                "names": [field[0] for field in fields],
+                "formats": [build_dtype(field[1], depth + 1) for field in fields],
+                "offsets": [field[2] for field in fields],
+                "titles": [field[3] for field in fields],
+                "itemsize": itemsize,
+            }
+            built: np.dtype[Any] = np.dtype(layout, align=aligned)
+            return built
+    raise ValueError("an unknown dtype")
+
+
+@functools.lru_cache(maxsize=256)
+def fingerprint(dtype: np.dtype[Any]) -> int:
+    """64 bits that are equal for dtypes that are, or that differ in byte order alone."""
+    description = describe_dtype(dtype)
+    if dtype.names is None and not dtype.isnative:
+        description = describe_dtype(dtype.newbyteorder())
+    elif dtype.names is not None:
+        description = description[:3]
+    return int.from_bytes(hashlib.blake2b(ascii(description).encode(), digest_size=8).digest())

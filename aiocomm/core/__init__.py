@@ -1,0 +1,1 @@
+"""Workers, endpoints and what runs once per connection."""

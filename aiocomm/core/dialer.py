@@ -1,0 +1,175 @@
+"""The dialling side of a connection."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import socket
+from dataclasses import dataclass
+
+from aiocomm._fast import Link
+from aiocomm.address import Address
+from aiocomm.core import handshake
+from aiocomm.core.endpoint import Endpoint
+from aiocomm.core.handshake import Agreement, Challenge, Fields
+from aiocomm.errors import AiocommError, AuthenticationError, PeerFailedError, ProtocolError
+from aiocomm.transports import UnavailableError, sockets, tcp
+from aiocomm.transports.wireup import HandshakeLink
+
+log = logging.getLogger("aiocomm.endpoint")
+
+_FIRST_RETRY_SECONDS = 0.005
+_LONGEST_RETRY_SECONDS = 0.25
+_SECONDS_PER_TARGET = 3.0  # when a name has several addresses, and one may be a black hole
+
+
+@dataclass(frozen=True)
+class RankCall:
+    """Marks a connection between two ranks of a job, whose listeners are known to have been up."""
+
+    caller: int
+    callee: int
+
+
+class Dial:
+    def __init__(self, endpoint: Endpoint, address: Address, call: RankCall | None = None) -> None:
+        self._endpoint = endpoint
+        self._worker = endpoint._worker
+        self._options = endpoint._worker._options
+        self._address = address
+        self._call = call
+        self._obstacle = "it did not answer"
+        self._introduced = False
+        self.local_host = ""
+        """This side's address on the route to the peer."""
+
+    def start(self, timeout: float | None) -> None:
+        def too_late() -> TimeoutError:
+            return TimeoutError(
+                f"could not connect to {self._endpoint._channel.peer_name} within {timeout:g} s: "
+                f"{self._obstacle}"
+            )
+
+        self._endpoint._run_handshake(self._run(), timeout, too_late)
+
+    async def _run(self) -> None:
+        name = self._endpoint._channel.peer_name
+        while True:
+            link = HandshakeLink(await self._connect(), name)
+            self._endpoint._wireup.auxiliary = link
+            self._obstacle = "it took the connection but did not finish the handshake"
+            try:
+                return await self._shake_hands(link)
+            except ConnectionError as error:
+                if isinstance(error, AiocommError):
+                    raise
+                if self._call is None:
+                    raise ProtocolError(
+                        f"{name} ended the connection during the handshake; check the address, "
+                        "and that worker's log"
+                    ) from None
+                if self._introduced:
+                    raise
+            # The rank gave up on us while our own loop was blocked. If it died, dialling says so.
+            link.destroy()
+            await asyncio.sleep(_FIRST_RETRY_SECONDS)
+
+    async def _connect(self) -> socket.socket:
+        delay = _FIRST_RETRY_SECONDS
+        while True:
+            try:
+                sock = await self._connect_once()
+            except OSError as error:
+                if error.errno is None or error.errno in sockets.OUT_OF_RESOURCES or self._call:
+                    raise
+                self._obstacle = f"{error.strerror}; is a worker listening there?"
+            else:
+                self.local_host = sock.getsockname()[0]
+                tcp.configure(sock, self._options.peer_timeout)
+                return sock
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+
+    async def _connect_once(self) -> socket.socket:
+        *others, last = await sockets.resolve(self._address.host, self._address.port)
+        for target in others:
+            try:
+                return await sockets.connect(target, _SECONDS_PER_TARGET)
+            except OSError as error:
+                if error.errno is None:  # our own deadline
+                    raise
+        timeout = self._options.peer_timeout if self._call else None
+        return await sockets.connect(last, _SECONDS_PER_TARGET if others else timeout)
+
+    async def _shake_hands(self, link: HandshakeLink) -> None:
+        endpoint = self._endpoint
+        challenge = Challenge(self._options.token, dialling=True)
+        await link.send(**challenge.hello())
+        challenge.read_hello(await handshake.receive(link))
+        call = self._call and [self._address.uid, self._call.caller]
+        await link.send(proof=challenge.proof(), call=call, **handshake.introduce(endpoint))
+        introduction = await handshake.receive(link)
+        self._introduced = True
+        if introduction.optional("refused", str) is not None:
+            return await self._on_refusal(introduction)
+        challenge.check(introduction)
+        agreement = handshake.read_introduction(endpoint, introduction)
+        credit = endpoint._channel.open_window()
+        reasons = []
+        for transport in self._worker._transports:
+            terms = introduction.required("offers", dict).get(transport.name)
+            try:
+                if terms is None:
+                    lacking = introduction.required("lacking", dict).get(transport.name)
+                    raise UnavailableError(f"the peer: {handshake.quote_reason(lacking or 'off')}")
+                endpoint._wireup.chosen = transport.join(terms, agreement.segment_size)
+            except (UnavailableError, OSError) as error:
+                reasons.append(f"{transport.name}: {error}")
+                continue
+            await link.send(choice=transport.name, credit=credit)
+            answer = await handshake.receive(link)
+            if (declined := answer.optional("declined", str)) is None:
+                return endpoint._establish(endpoint._wireup.chosen, handshake.read_credit(answer))
+            self._worker._discards.add(endpoint._wireup.chosen).stop_waiting()
+            endpoint._wireup.chosen = None
+            reasons.append(f"{transport.name}: the peer: {handshake.quote_reason(declined)}")
+        endpoint._fallback_reason = "; ".join(reasons) or "shared_memory is off"
+        await self._stay_on_tcp(link, agreement, introduction.required("watch", bytes), credit)
+
+    async def _stay_on_tcp(
+        self, link: HandshakeLink, agreement: Agreement, key: bytes, credit: tuple[int, int, int]
+    ) -> None:
+        with contextlib.ExitStack() as undo:
+            watch = undo.enter_context(contextlib.closing(tcp.Watch()))
+            target = sockets.Target(link.socket.family, link.socket.getpeername())
+            if not sockets.is_loopback(target.address[0]):
+                watch.adopt(await self._connect_watch(target, key))
+            await link.send(choice="tcp", credit=credit, reason=self._endpoint._fallback_reason)
+            their_credit = handshake.read_credit(await handshake.receive(link))
+            undo.pop_all()
+        chosen: Link = tcp.TcpLink(
+            link.take_socket(), agreement.segment_size, watch, agreement.in_process
+        )
+        self._endpoint._establish(chosen, their_credit)
+
+    async def _connect_watch(self, target: sockets.Target, key: bytes) -> socket.socket:
+        link = HandshakeLink(await sockets.connect(target), self._endpoint._channel.peer_name)
+        try:
+            tcp.configure(link.socket, self._options.peer_timeout)
+            await link.send(watch=key)
+            return link.take_socket()
+        finally:
+            link.destroy()
+
+    async def _on_refusal(self, refusal: Fields) -> None:
+        reason, name = refusal.required("refused", str), refusal.sender
+        if reason == "token":
+            raise AuthenticationError(f"{name} holds another token; give both sides the same one")
+        if self._call is None:
+            raise ProtocolError(f"{name} refused the connection: {handshake.quote_reason(reason)}")
+        if reason != "crossed":
+            raise PeerFailedError(f"{name} has left the job", self._call.callee)
+        # Both ranks dialled at once. The peer's connection wins, and its arrival cancels this.
+        self._obstacle = "its own connection to this rank never came"
+        await asyncio.get_running_loop().create_future()

@@ -1,0 +1,138 @@
+"""The one way a link ends: flush it, then destroy it in a later turn of the loop.
+
+Close, discard, abort, a peer's failure and the move to shared memory all come through here.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import logging
+from collections.abc import Callable
+
+from aiocomm._fast import Link, LinkStatus, Retry
+
+log = logging.getLogger("aiocomm.discard")
+
+
+class State(enum.Enum):
+    FLUSHING = "calling the link's flush"
+    WAITING = "the link will say when the flush is complete"
+    QUEUED = "in the link's pending queue, which calls flush again"
+    DEFERRED = "flush is called again in a later turn"
+    DOOMED = "destroyed in a later turn"
+    DESTROYED = "done"
+
+
+class Event(enum.Enum):
+    FLUSHED = "flush answered OK, failed or completed; or we stop waiting for it"
+    IN_PROGRESS = "flush answered IN_PROGRESS"
+    ADDED = "flush answered NO_RESOURCE, and pending_add OK"
+    BUSY = "flush answered NO_RESOURCE, and pending_add BUSY"
+    TURN = "a later turn of the loop has come"
+
+
+# An event that is not listed changes nothing: a flush may complete inside destroy, for example.
+TRANSITIONS = {
+    (State.FLUSHING, Event.FLUSHED): State.DOOMED,
+    (State.FLUSHING, Event.IN_PROGRESS): State.WAITING,
+    (State.FLUSHING, Event.ADDED): State.QUEUED,
+    (State.FLUSHING, Event.BUSY): State.DEFERRED,
+    (State.WAITING, Event.FLUSHED): State.DOOMED,
+    (State.QUEUED, Event.FLUSHED): State.DOOMED,
+    (State.QUEUED, Event.IN_PROGRESS): State.WAITING,
+    (State.DEFERRED, Event.FLUSHED): State.DOOMED,
+    (State.DEFERRED, Event.TURN): State.FLUSHING,
+    (State.DOOMED, Event.TURN): State.DESTROYED,
+}
+
+
+class Discard:
+    """One link on its way out. Its hooks keep the endpoint alive until it is destroyed."""
+
+    def __init__(self, link: Link, before_destroy: Callable[[], None], after: Callable[[], None]):
+        self.state = State.FLUSHING
+        self._link = link
+        self._hooks: tuple[Callable[[], None], Callable[[], None]] | None = before_destroy, after
+        self._loop = asyncio.get_running_loop()
+        self._turn: asyncio.Handle | None = None
+
+    def start(self) -> None:
+        if self._try_flush() == LinkStatus.NO_RESOURCE:
+            added = self._link.pending_add(Retry(self._try_flush)) == LinkStatus.OK
+            self._handle(Event.ADDED if added else Event.BUSY)
+
+    def stop_waiting(self) -> None:
+        self._handle(Event.FLUSHED)
+
+    def _try_flush(self) -> LinkStatus:
+        if self.state not in (State.FLUSHING, State.QUEUED):
+            return LinkStatus.OK
+        try:
+            status = self._link.flush(self.stop_waiting)
+        except Exception as error:
+            log.debug("flushing a %s link failed: %s", self._link.transport, error)
+            status = LinkStatus.OK
+        if status == LinkStatus.IN_PROGRESS:
+            self._handle(Event.IN_PROGRESS)
+        elif status != LinkStatus.NO_RESOURCE:
+            self._handle(Event.FLUSHED)
+        return status
+
+    def _handle(self, event: Event) -> None:
+        state = TRANSITIONS.get((self.state, event))
+        if state is None:
+            return
+        self.state = state
+        if self._turn is not None:
+            self._turn.cancel()
+            self._turn = None
+        if state in (State.DEFERRED, State.DOOMED):
+            self._turn = self._loop.call_soon(self._handle, Event.TURN)
+        elif state is State.FLUSHING:
+            self.start()
+        elif state is State.DESTROYED:
+            self._destroy()
+
+    def _destroy(self) -> None:
+        assert self._hooks is not None
+        (before_destroy, after), self._hooks = self._hooks, None
+        try:
+            before_destroy()
+            self._link.destroy()
+        finally:
+            after()
+
+
+class Discards:
+    """A worker's open discards."""
+
+    def __init__(self) -> None:
+        self._open: dict[Discard, asyncio.Event] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def add(
+        self,
+        link: Link,
+        before_destroy: Callable[[], None] = lambda: None,
+        after: Callable[[], None] = lambda: None,
+    ) -> Discard:
+        """The caller goes on with `start`, or with `stop_waiting` to skip the flush."""
+
+        def done() -> None:
+            after()
+            self._open.pop(discard).set()
+
+        discard = Discard(link, before_destroy, done)
+        self._open[discard] = asyncio.Event()
+        return discard
+
+    def stop_waiting(self) -> None:
+        for discard in self._open:
+            discard.stop_waiting()
+
+    def endings(self) -> list[asyncio.Event]:
+        """An event for each discard that is open now."""
+        return list(self._open.values())

@@ -1,0 +1,283 @@
+"""One side of a connection: how it becomes ready, and the ways it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import logging
+from collections.abc import Callable, Coroutine
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from aiocomm._fast import EndpointBase, Link, Request
+from aiocomm.core.discard import Discard
+from aiocomm.core.records import EndpointStatistics, Peer
+from aiocomm.errors import (
+    AiocommError,
+    DiscardedError,
+    EndpointClosedError,
+    NotSupportedError,
+    PeerFailedError,
+)
+from aiocomm.transports.sockets import OUT_OF_RESOURCES
+from aiocomm.transports.wireup import WireupLink
+
+if TYPE_CHECKING:
+    from aiocomm.core.worker import Worker
+
+log = logging.getLogger("aiocomm.endpoint")
+
+
+class Endpoint(EndpointBase):
+    """A connection to one peer. Get one from `Worker.connect`, `endpoint` or `accept`."""
+
+    def __init__(self, worker: Worker, peer_name: str) -> None:
+        self._wireup = WireupLink(worker._options.segment_size)
+        super().__init__(worker._engine, self._wireup, peer_name)
+        self.peer = Peer()
+        self._worker = worker
+        self._unsupported = worker._unsupported
+        self._fallback_reason: str | None = None
+        self._handshake: Request[None] | None = None
+        self._established = False
+        self._settled = asyncio.Event()  # established, or never will be
+        self._discard: Discard | None = None
+        self._is_discarded = False
+        self._destroyed = asyncio.Event()
+        self._close_error: TimeoutError | None = None
+        self._on_peer_gone: Callable[[Endpoint, BaseException], None] | None = None
+        worker._endpoints[self] = None
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else self.transport
+        return f"<Endpoint to {self._channel.peer_name}, {state}>"
+
+    @property
+    def transport(self) -> str:
+        """`"shm"` or `"tcp"` once the endpoint is ready, and `"wireup"` before."""
+        return self._channel.link.transport
+
+    @property
+    def closed(self) -> bool:
+        """Whether either side has ended it. What the peer sent before may still be unread."""
+        return self._channel.receive_error is not None
+
+    def get_option(self, name: str) -> Any:
+        """The worker's option, or the value agreed with the peer where there is one."""
+        if name == "segment_size":
+            return self._channel.link.segment_size
+        if name == "max_message_bytes":
+            return self._channel.max_message_bytes
+        return self._worker.get_option(name)
+
+    def statistics(self) -> EndpointStatistics:
+        if not self._engine.is_on_thread():
+            return self._engine.call_on_thread(self.statistics)
+        channel = self._channel
+        return EndpointStatistics(
+            transport=self.transport,
+            fallback_reason=self._fallback_reason,
+            messages_sent=channel.messages_sent,
+            bytes_sent=channel.bytes_sent,
+            messages_received=channel.messages_received,
+            bytes_received=channel.bytes_received,
+            queued_sends=channel.queued_sends,
+            unread_messages=channel.unread_messages,
+            unread_bytes=channel.unread_bytes,
+            staging_copies=channel.staging_copies,
+            retries=channel.retries,
+        )
+
+    async def ready(self) -> None:
+        """Wait for the handshake, and raise its error if it failed."""
+        self._engine.check_loop()
+        await self._settled.wait()
+        if not self._established:
+            assert self._channel.receive_error is not None
+            raise copy.copy(self._channel.receive_error)
+
+    async def wait_closed(self) -> None:
+        """Wait until either side has ended the connection and it is gone."""
+        self._engine.check_loop()
+        await self._destroyed.wait()
+
+    async def close(self) -> None:
+        """End our receives, let every send finish, and tell the peer.
+
+        Raises `TimeoutError`, having aborted, if sends remain after `close_timeout`. A peer that
+        has gone is no error. If this is cancelled, the closing goes on.
+        """
+        self._engine.check_loop()
+        self._start_closing(self._worker._options.close_timeout)
+        await self._finish_closing()
+
+    def discard(self, on_purge: Callable[[Request[None]], object] | None = None) -> Request[None]:
+        """Close without the sends whose payload has not started.
+
+        Those fail with `DiscardedError`, and `on_purge` gets each one's request before this
+        returns. The rest is flushed. Cancelling the returned request does not stop the discard.
+        """
+        if not self._engine.is_on_thread():
+            return self._engine.call_on_thread(self.discard, (on_purge,))
+        if on_purge is not None and not callable(on_purge):
+            raise TypeError(f"on_purge must be callable, not {type(on_purge).__name__}")
+        channel = self._channel
+        self._is_discarded = True
+        purged = channel.purge(
+            DiscardedError(f"the endpoint to {channel.peer_name} was discarded before this was sent")
+        )
+        channel.stop_receiving(self._closed_error(), tell_peer=True)
+        self._tear_down(flush=True)
+        if on_purge is not None:
+            for request in purged:
+                try:
+                    on_purge(request)
+                except Exception:
+                    log.exception("on_purge raised")
+        return self._engine.run(self.wait_closed(), "discard")
+
+    def abort(self) -> None:
+        """Destroy the connection. Whatever waits on it fails, and the peer sees a failure."""
+        if not self._engine.is_on_thread():
+            return self._engine.call_on_thread(self.abort)
+        self._channel.stop_receiving(self._closed_error("aborted"), tell_peer=False)
+        self._tear_down(flush=False)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            await self.close()
+        elif not self._engine.forked:
+            self.abort()
+
+    # Becoming ready.
+
+    def _run_handshake(
+        self,
+        steps: Coroutine[Any, Any, None],
+        timeout: float | None,
+        on_timeout: Callable[[], BaseException],
+    ) -> None:
+        async def guarded() -> None:
+            try:
+                await steps
+            except Exception as error:
+                self._channel.link.fail(error.with_traceback(None))
+
+        self._handshake = self._engine.run(guarded(), "handshake", timeout, on_timeout)
+        self._handshake.release()
+
+    def _stop_handshake(self) -> Link | None:
+        """Returns the link that the handshake had chosen, if any."""
+        handshake, self._handshake = self._handshake, None
+        if handshake is not None:
+            handshake.cancel()
+        chosen, auxiliary = self._wireup.unwrap()
+        if auxiliary is not None:
+            self._worker._discards.add(auxiliary).start()
+        return chosen
+
+    def _establish(self, link: Link, credit: tuple[int, int, int]) -> None:
+        self._handshake = self._wireup.chosen = None
+        self._stop_handshake()
+        if "messages" not in self.peer.capabilities:
+            self._unsupported = f'{self._channel.peer_name} lacks the capability "messages"'
+            self._channel.purge(NotSupportedError(self._unsupported))
+        self._established = True
+        self._settled.set()
+        self._channel.accept_terms(*credit)
+        self._take_over_from_wireup(link)
+        log.debug("connected to %s over %s", self._channel.peer_name, link.transport)
+
+    def _take_over_from_wireup(self, link: Link) -> None:
+        self._channel.attach(link)
+        self._wireup.destroy()
+
+    # Ending.
+
+    def _closed_error(self, how: str = "closed") -> EndpointClosedError:
+        return EndpointClosedError(f"the endpoint to {self._channel.peer_name} was {how} here")
+
+    def _start_closing(self, timeout: float | None) -> None:
+        self._channel.stop_receiving(self._closed_error(), tell_peer=True)
+        if not self._destroyed.is_set():
+            self._engine.run(self._close_in_order(timeout), "close", timeout).release()
+
+    async def _close_in_order(self, timeout: float | None) -> None:
+        try:
+            await self._channel.sends_left()
+            self._tear_down(flush=True)
+            await self._destroyed.wait()
+        except TimeoutError:
+            remaining = self._channel.queued_sends
+            if remaining or not self._channel.link.holds_nothing():
+                what = f"{remaining} sends" if remaining else "what was sent last"
+                self._close_error = TimeoutError(
+                    f"{self._channel.peer_name} had not taken {what} after {timeout:g} s, so the "
+                    "endpoint was aborted; raise close_timeout, or use discard() to drop them"
+                )
+            self._tear_down(flush=False)
+
+    async def _finish_closing(self) -> None:
+        await self._destroyed.wait()
+        error, self._close_error = self._close_error, None
+        if error is not None:
+            raise error
+
+    def _tear_down(self, flush: bool) -> None:
+        channel = self._channel
+        if self._discard is None:
+            chosen = self._stop_handshake()
+            if chosen is not None:
+                self._take_over_from_wireup(chosen)
+            self._settled.set()
+            self._discard = self._worker._discards.add(channel.link, self._sever, self._on_destroyed)
+            if flush and channel.link is not self._wireup:
+                channel.say_goodbye()
+                self._discard.start()
+                return
+            flush = False
+        if not flush:
+            self._sever()
+            self._discard.stop_waiting()
+
+    def _sever(self) -> None:
+        self._channel.sever(self._channel.receive_error or self._closed_error())
+
+    def _on_destroyed(self) -> None:
+        self._destroyed.set()
+        self._on_finished()
+
+    # What the channel calls.
+
+    def _explain(self, cause: BaseException) -> BaseException:
+        """The error that operations get when the link fails with `cause`."""
+        name, rank = self._channel.peer_name, self._channel.job_rank
+        if isinstance(cause, MemoryError):
+            return MemoryError(f"no memory for a message from {name}, so its endpoint was aborted")
+        if isinstance(cause, AiocommError) or not isinstance(cause, OSError):
+            return cause
+        if cause.errno in OUT_OF_RESOURCES:
+            return OSError(cause.errno, f"cannot talk to {name}: {cause.strerror} in this process")
+        if isinstance(cause, TimeoutError) and cause.errno is None:
+            return cause
+        if isinstance(cause, ConnectionError):
+            return PeerFailedError(f"{name} failed: {cause.strerror or cause}", rank)
+        return PeerFailedError(
+            f"{name} failed: its host did not answer within peer_timeout ({cause.strerror})", rank
+        )
+
+    def _on_end(self, error: BaseException) -> None:
+        expected = isinstance(error, EndpointClosedError) or self._channel.closed_here
+        log.log(logging.DEBUG if expected else logging.INFO, "%s", error)
+        self._tear_down(flush=False)
+        if self._on_peer_gone is not None and not self._channel.closed_here:
+            self._on_peer_gone(self, error)
+
+    def _on_finished(self) -> None:
+        if self._destroyed.is_set() and self._channel.unread_messages == 0:
+            self._worker._forget(self)

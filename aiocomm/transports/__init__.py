@@ -1,0 +1,6 @@
+"""The contract that a transport meets. docs/transports.md shows how to add one."""
+
+from aiocomm._fast import Link, LinkStatus
+from aiocomm.transports.contract import Offer, Transport, UnavailableError
+
+__all__ = ["Link", "LinkStatus", "Offer", "Transport", "UnavailableError"]

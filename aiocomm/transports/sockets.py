@@ -1,0 +1,120 @@
+"""Non-blocking sockets for coroutines that the engine steps, which have no Task."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import ipaddress
+import os
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from aiocomm.transports.forking import close_in_forked_child
+
+OUT_OF_RESOURCES = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
+
+
+class Target(NamedTuple):
+    family: socket.AddressFamily
+    address: tuple[Any, ...]
+
+
+def new_socket(family: socket.AddressFamily) -> socket.socket:
+    return close_in_forked_child(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+
+
+def accept(listener: socket.socket) -> socket.socket:
+    connection = close_in_forked_child(listener.accept()[0])
+    connection.setblocking(False)
+    return connection
+
+
+def is_loopback(host: str) -> bool:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _targets(found: list[Any]) -> list[Target]:
+    return [Target(family, address) for family, _, _, _, address in found]
+
+
+def resolve_blocking(host: str, port: int, flags: int = 0) -> list[Target]:
+    return _targets(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags))
+
+
+async def resolve(host: str, port: int) -> list[Target]:
+    try:
+        # The loop's resolver would start a thread even for this.
+        return resolve_blocking(host, port, socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        loop = asyncio.get_running_loop()
+        return _targets(await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+
+
+def bind(target: Target) -> socket.socket:
+    listener = new_socket(target.family)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if target.family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        listener.bind(target.address)
+        listener.listen(socket.SOMAXCONN)
+    except OSError as error:
+        listener.close()
+        host, port = target.address[:2]
+        raise OSError(error.errno, f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+async def _wait(
+    sock: socket.socket,
+    watch: Callable[..., object],
+    unwatch: Callable[[int], object],
+    timeout: float | None = None,
+) -> bool:
+    loop = asyncio.get_running_loop()
+    ready: asyncio.Future[bool] = loop.create_future()
+
+    def settle(in_time: bool) -> None:
+        if not ready.done():
+            ready.set_result(in_time)
+
+    watch(sock.fileno(), settle, True)
+    timer = None if timeout is None else loop.call_later(timeout, settle, False)
+    try:
+        return await ready
+    finally:
+        # It is closed already in a forked child, which shares the parent's epoll set.
+        if sock.fileno() >= 0:
+            unwatch(sock.fileno())
+        if timer is not None:
+            timer.cancel()
+
+
+async def readable(sock: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _wait(sock, loop.add_reader, loop.remove_reader)
+
+
+async def writable(sock: socket.socket, timeout: float | None = None) -> bool:
+    loop = asyncio.get_running_loop()
+    return await _wait(sock, loop.add_writer, loop.remove_writer, timeout)
+
+
+async def connect(target: Target, timeout: float | None = None) -> socket.socket:
+    sock = new_socket(target.family)
+    try:
+        code = sock.connect_ex(target.address)
+        if code == errno.EINPROGRESS:
+            in_time = await writable(sock, timeout)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if in_time else errno.ETIMEDOUT
+        # Dialling a free local port for long enough ends with the socket connected to itself.
+        if code == 0 and sock.getsockname() == sock.getpeername():
+            code = errno.ECONNREFUSED
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock

@@ -1,0 +1,79 @@
+"""The TCP link, and how it tells a silent host from a busy one.
+
+Heartbeats would stop whenever the peer's loop blocks, and the kernel suspends keepalive on a
+socket with data waiting. So a second, always idle connection carries the keepalive probes, which
+the peer's kernel answers whatever its program is doing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+from aiocomm._fast import SocketLink
+
+_MAX_KEEPALIVE_SECONDS = 32767
+_MAX_PROBES = 127
+
+
+def configure(sock: socket.socket, peer_timeout: float | None) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if peer_timeout is None:
+        return
+    # The kernel's timers run up to an eighth late.
+    seconds = max(2, int(peer_timeout * 7 / 8))
+    idle = min(max(1, seconds // 3), _MAX_KEEPALIVE_SECONDS)
+    interval = min(max(1, seconds // 10), _MAX_KEEPALIVE_SECONDS)
+    probes = min((seconds - idle) // interval, _MAX_PROBES)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+class Watch:
+    """The idle connection. It may come before or after its link."""
+
+    def __init__(self, on_close: Callable[[], object] = lambda: None) -> None:
+        self.on_silence: Callable[[OSError], None] | None = None
+        self._on_close = on_close
+        self._loop = asyncio.get_running_loop()
+        self._socket: socket.socket | None = None
+
+    def adopt(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._loop.add_reader(sock.fileno(), self._on_readable, sock)
+
+    def _on_readable(self, sock: socket.socket) -> None:
+        try:
+            sock.recv(1)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            pass  # the host answered, and the data connection has the rest of the story
+        except OSError as error:
+            if self.on_silence is not None:
+                self.on_silence(error)
+        self.close()
+
+    def close(self) -> None:
+        self._on_close()
+        self.on_silence = None
+        sock, self._socket = self._socket, None
+        if sock is not None and sock.fileno() >= 0:
+            self._loop.remove_reader(sock.fileno())
+            sock.close()
+
+
+class TcpLink(SocketLink):
+    def __init__(
+        self, sock: socket.socket, segment_size: int, watch: Watch, in_process: bool
+    ) -> None:
+        super().__init__("tcp", sock, segment_size, in_process)
+        self._watch = watch
+        watch.on_silence = self.end_after_reading
+
+    def destroy(self) -> None:
+        self._watch.close()
+        super().destroy()

@@ -1,0 +1,103 @@
+"""The links of an endpoint that is not connected yet."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from typing import Any
+
+import msgpack
+
+from aiocomm._fast import Link, LinkStatus
+from aiocomm.errors import ProtocolError
+from aiocomm.transports import sockets
+
+MAX_HANDSHAKE_BYTES = 16 * 1024
+
+_MAGIC = b"\x89aiocomm"
+_LENGTH = struct.Struct("<I")
+
+
+class WireupLink(Link):
+    """Queues the user's operations while the handshake runs on `auxiliary`.
+
+    `chosen` is the link that will take over, from when it is made until the peer confirms it.
+    """
+
+    def __init__(self, segment_size: int) -> None:
+        super().__init__("wireup", segment_size)
+        self.auxiliary: Link | None = None
+        self.chosen: Link | None = None
+
+    def send_frame(self, frame: bytes) -> LinkStatus:
+        return LinkStatus.NO_RESOURCE
+
+    def unwrap(self) -> tuple[Link | None, Link | None]:
+        """Give up the chosen link and the auxiliary one."""
+        links = self.chosen, self.auxiliary
+        self.chosen = self.auxiliary = None
+        return links
+
+
+class HandshakeLink(Link):
+    """A TCP connection that carries small msgpack maps, each behind a magic prefix."""
+
+    def __init__(self, sock: socket.socket, peer_name: str) -> None:
+        super().__init__("handshake", MAX_HANDSHAKE_BYTES)
+        self.socket = sock
+        self.peer_name = peer_name
+        self._owns_socket = True
+
+    def take_socket(self) -> socket.socket:
+        self._owns_socket = False
+        return self.socket
+
+    def destroy(self) -> None:
+        if self._owns_socket:
+            self.socket.close()
+        super().destroy()
+
+    async def send(self, **fields: object) -> None:
+        body = msgpack.packb(fields)
+        data = _MAGIC + _LENGTH.pack(len(body)) + body
+        while data:
+            try:
+                data = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                await sockets.writable(self.socket)
+
+    async def receive(self) -> dict[Any, Any]:
+        """The next map. The end of the connection raises `ConnectionResetError`."""
+        prefix = await self._read(len(_MAGIC) + _LENGTH.size, starting_with=_MAGIC)
+        (length,) = _LENGTH.unpack_from(prefix, len(_MAGIC))
+        if length > MAX_HANDSHAKE_BYTES:
+            raise ProtocolError(
+                f"{self.peer_name} announced a handshake of {length} bytes; "
+                f"the limit is {MAX_HANDSHAKE_BYTES}"
+            )
+        body = await self._read(length)
+        try:
+            fields = msgpack.unpackb(body)
+        except (ValueError, msgpack.UnpackException):
+            fields = None
+        if not isinstance(fields, dict):
+            raise ProtocolError(f"{self.peer_name} sent a handshake that cannot be read")
+        return fields
+
+    async def _read(self, size: int, starting_with: bytes = b"") -> bytes:
+        # Never more than asked for: what follows the handshake belongs to the next link.
+        data = b""
+        while len(data) < size:
+            try:
+                part = self.socket.recv(size - len(data))
+            except BlockingIOError:
+                await sockets.readable(self.socket)
+                continue
+            if not part:
+                raise ConnectionResetError("the connection ended")
+            data += part
+            if not starting_with.startswith(data[: len(starting_with)]):
+                raise ProtocolError(
+                    f"{self.peer_name} does not speak aiocomm's protocol; check the address"
+                )
+        return data

@@ -1,0 +1,18 @@
+"""Builds the engine. Everything else about the package is in pyproject.toml."""
+
+from glob import glob
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+engine = Extension(
+    "aiocomm._fast",
+    sources=["aiocomm/_fast.pyx", *sorted(glob("aiocomm/_native/*.c"))],
+    depends=sorted(glob("aiocomm/_native/*.h")),
+    include_dirs=["aiocomm/_native", numpy.get_include()],
+    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden"],
+)
+
+setup(ext_modules=cythonize([engine], build_dir="build/cython"))
