@@ -2,6 +2,7 @@
 
 
 @cython.final
+@cython.no_gc  # the collector would spend longer on a backlog than reading it takes
 cdef class Arrival(Entry):
     """Its body lands in `storage`, or, while `direct`, in the buffer of its receive."""
 
@@ -57,9 +58,11 @@ cdef class Arrival(Entry):
         if length > part:
             offset = self.received + part - self.meta_size
             if self.direct:
-                aio_span_write(&self.receive.target, offset, source + part, length - part)
+                aio_span_write(
+                    &self.receive.target, offset, source + part, length - part, self.body_size
+                )
             else:
-                memcpy(self.data + offset, source + part, length - part)
+                aio_copy(self.data + offset, source + part, length - part, self.body_size)
         return self.landed(length)
 
     cdef char* landing(self, size_t* room) noexcept:

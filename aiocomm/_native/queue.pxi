@@ -4,6 +4,7 @@ cdef enum:
     LONGEST_SCAN = 8
 
 
+@cython.no_gc
 cdef class Entry:
     cdef Queue queue
     cdef Entry before, after

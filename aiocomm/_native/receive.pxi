@@ -97,7 +97,9 @@ cdef class Receive(Operation):
             return 0
         while arrival.direct and self.copied < arrival.stored:
             part = min(arrival.stored - self.copied, <uint64_t>COPY_CHUNK)
-            aio_span_write(&self.target, self.copied, arrival.data + self.copied, part)
+            aio_span_write(
+                &self.target, self.copied, arrival.data + self.copied, part, arrival.body_size
+            )
             self.copied += part
             if self.engine.spend(part) and self.copied < arrival.stored:
                 return self.engine.make_runnable(self)
@@ -188,7 +190,7 @@ cdef class Receive(Operation):
                 break
             if self.objection(arrival, self.target.nbytes - used) is not None:
                 break
-            memcpy(self.target.base + used, arrival.data, arrival.body_size)
+            aio_copy(self.target.base + used, arrival.data, arrival.body_size, 0)
             views.append(memory[used:used + arrival.body_size])
             used += arrival.body_size
             arrival.on_match()

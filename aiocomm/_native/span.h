@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/types.h>
 
-#define AIO_MAX_DIMENSIONS 64
+#include "copy.h"
 
 typedef struct {
     char *base;
@@ -85,16 +85,17 @@ static void aio_copy_strided(const aio_span *span, size_t offset, char *flat, si
 static inline void aio_span_read(const aio_span *span, size_t offset, char *to, size_t length) {
     if (span->ndim)
         aio_copy_strided(span, offset, to, length, 0);
-    else if (length)
-        memcpy(to, span->base + offset, length);
+    else
+        aio_copy(to, span->base + offset, length, 0);
 }
 
+/* `total` is the size of the whole transfer, as for aio_copy. */
 static inline void aio_span_write(const aio_span *span, size_t offset, const char *from,
-                                  size_t length) {
+                                  size_t length, size_t total) {
     if (span->ndim)
         aio_copy_strided(span, offset, (char *)from, length, 1);
-    else if (length)
-        memcpy(span->base + offset, from, length);
+    else
+        aio_copy(span->base + offset, from, length, total);
 }
 
 /* A position in a payload made of spans. Gaps between the spans read as zeros. */

@@ -31,6 +31,9 @@ cdef extern from "system.h" nogil:
     uint64_t aio_now()
     void aio_relax()
 
+cdef extern from "copy.h" nogil:
+    void aio_copy(char* to, const char* source, size_t length, size_t total)
+
 cdef extern from "span.h" nogil:
     ctypedef struct aio_span:
         char* base
@@ -45,7 +48,8 @@ cdef extern from "span.h" nogil:
     void aio_span_strided(aio_span* span, void* base, size_t nbytes, size_t itemsize, int ndim,
                           const ssize_t* shape, const ssize_t* strides)
     void aio_span_read(const aio_span* span, size_t offset, char* to, size_t length)
-    void aio_span_write(const aio_span* span, size_t offset, const char* source, size_t length)
+    void aio_span_write(const aio_span* span, size_t offset, const char* source, size_t length,
+                        size_t total)
     const aio_span* aio_span_at(const aio_cursor* cursor, size_t offset)
     void aio_gather(const aio_cursor* cursor, char* to, size_t length)
     size_t aio_adjacent(const aio_cursor* cursor, size_t offset, const char** at)

@@ -53,6 +53,10 @@ class Endpoint(EndpointBase):
         return f"<Endpoint to {self._channel.peer_name}, {state}>"
 
     @property
+    def worker(self) -> Worker:
+        return self._worker
+
+    @property
     def transport(self) -> str:
         """`"shm"` or `"tcp"` once the endpoint is ready, and `"wireup"` before."""
         return self._channel.link.transport
@@ -124,7 +128,9 @@ class Endpoint(EndpointBase):
         channel = self._channel
         self._is_discarded = True
         purged = channel.purge(
-            DiscardedError(f"the endpoint to {channel.peer_name} was discarded before this was sent")
+            DiscardedError(
+                f"the endpoint to {channel.peer_name} was discarded before this was sent"
+            )
         )
         channel.stop_receiving(self._closed_error(), tell_peer=True)
         self._tear_down(flush=True)
@@ -235,7 +241,9 @@ class Endpoint(EndpointBase):
             if chosen is not None:
                 self._take_over_from_wireup(chosen)
             self._settled.set()
-            self._discard = self._worker._discards.add(channel.link, self._sever, self._on_destroyed)
+            self._discard = self._worker._discards.add(
+                channel.link, self._sever, self._on_destroyed
+            )
             if flush and channel.link is not self._wireup:
                 channel.say_goodbye()
                 self._discard.start()

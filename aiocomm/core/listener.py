@@ -102,7 +102,9 @@ class Listener:
             return
         link = HandshakeLink(sock, name)
         self.strangers[link] = None
-        greeting = self._worker._engine.run(self._greet(link), "handshake", HANDSHAKE_SECONDS, _slow)
+        greeting = self._worker._engine.run(
+            self._greet(link), "handshake", HANDSHAKE_SECONDS, _slow
+        )
         greeting.release()
         if link in self.strangers:
             self.strangers[link] = greeting

@@ -128,7 +128,9 @@ class Worker(WorkerBase):
             raise StateError(f"the worker listens at {self._address} already")
         # A name's IPv6 address often comes first even where IPv6 is switched off.
         target = min(targets, key=lambda target: target.family != socket.AF_INET)
-        if not (sockets.is_loopback(target.address[0]) or self._options.token or self._options.insecure):
+        if not (
+            sockets.is_loopback(target.address[0]) or self._options.token or self._options.insecure
+        ):
             raise ConfigError(
                 f"anyone who can reach {host} could talk to this worker; "
                 "pass token=... on both sides, or insecure=True if you trust the network"
@@ -247,7 +249,9 @@ class Worker(WorkerBase):
         }
         self._listener = Listener(self, sock, self._lobby.add)
         self._lobby.is_open = True
-        self._address = Address(host, port, self.uid, {} if self._options.unified_mode else attributes)
+        self._address = Address(
+            host, port, self.uid, {} if self._options.unified_mode else attributes
+        )
         return self._address
 
     def _stop_listening(self) -> None:

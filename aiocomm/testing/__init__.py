@@ -1,0 +1,6 @@
+"""Tools for testing programs that use aiocomm, and transports written for it."""
+
+from aiocomm.testing.pairs import Pair, endpoint_pair
+from aiocomm.testing.proxy import FaultProxy
+
+__all__ = ["FaultProxy", "Pair", "endpoint_pair"]

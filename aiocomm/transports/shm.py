@@ -24,7 +24,9 @@ class SharedMemory(Transport):
             doorbell = handover.deliver(terms, [descriptor])
         finally:
             os.close(descriptor)
-        return RingLink(memory, segment_size, 0, doorbell, handover.peer_process(doorbell) == os.getpid())
+        return RingLink(
+            memory, segment_size, 0, doorbell, handover.peer_process(doorbell) == os.getpid()
+        )
 
 
 class _Offer(Offer):

@@ -63,7 +63,9 @@ def bind(target: Target) -> socket.socket:
     except OSError as error:
         listener.close()
         host, port = target.address[:2]
-        raise OSError(error.errno, f"cannot listen on {host} port {port}: {error.strerror}") from None
+        raise OSError(
+            error.errno, f"cannot listen on {host} port {port}: {error.strerror}"
+        ) from None
     return listener
 
 
@@ -108,7 +110,9 @@ async def connect(target: Target, timeout: float | None = None) -> socket.socket
         code = sock.connect_ex(target.address)
         if code == errno.EINPROGRESS:
             in_time = await writable(sock, timeout)
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if in_time else errno.ETIMEDOUT
+            code = (
+                sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if in_time else errno.ETIMEDOUT
+            )
         # Dialling a free local port for long enough ends with the socket connected to itself.
         if code == 0 and sock.getsockname() == sock.getpeername():
             code = errno.ECONNREFUSED
