@@ -8,6 +8,7 @@ import numbers
 import secrets
 import socket
 import warnings
+import weakref
 from types import TracebackType
 from typing import Any, Self
 
@@ -30,6 +31,8 @@ _FEATURES = ("use_device_rdma", "sendrecv_in_order_128", "write_in_order_128")
 _HANDLERS_SHARE_OF_CLOSE = 0.8
 _ABORT_GRACE_SECONDS = 1.0
 _MOST_LEAK_WARNINGS = 100
+
+running_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
 class Worker(WorkerBase):
@@ -224,6 +227,7 @@ class Worker(WorkerBase):
             if "messages" not in self._options.capabilities:
                 self._unsupported = 'this worker was made without the capability "messages"'
             self._engine.start(self._options)
+            running_workers.add(self)
             in_forked_child(self, lambda worker: worker._engine.disown())
         self._engine.check_loop()
 
@@ -336,6 +340,7 @@ class Worker(WorkerBase):
         self._endpoints.clear()
         self._lobby.waiting.clear()
         self._engine.stop()
+        running_workers.discard(self)
         # In a later turn, so that the tasks whose requests have just failed run first.
         asyncio.get_running_loop().call_soon(self._closed.set)
 

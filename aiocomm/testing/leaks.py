@@ -1,0 +1,62 @@
+"""A check that a piece of code leaves nothing behind."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+
+from aiocomm.core.worker import running_workers
+
+
+@contextlib.contextmanager
+def no_leaks() -> Iterator[None]:
+    """Raise `AssertionError` if the block leaves something that was not there before it.
+
+    That is an open worker, a request that was neither awaited nor released (or any other
+    `ResourceWarning`), a descriptor, a mapping of aiocomm's shared memory or, in a coroutine, a
+    task.
+    """
+    before = _census()
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ResourceWarning)
+            yield
+            if left := _census() - before:
+                gc.collect()  # too slow to do every time
+                left = _census() - before
+    finally:
+        for other in caught:
+            if other.category is not ResourceWarning:
+                warnings.showwarning(other.message, other.category, other.filename, other.lineno)
+    left.update(str(found.message) for found in caught if found.category is ResourceWarning)
+    if left:
+        lines = (f"  {count} x {what}" for what, count in left.items())
+        raise AssertionError("\n".join(["left behind:", *lines]))
+
+
+def _census() -> Counter[str]:
+    found = Counter(f"open worker {worker.uid:016x}" for worker in running_workers)
+    found.update(_descriptors())
+    with open("/proc/self/maps", "rb") as maps:
+        found["mapping of shared memory"] = maps.read().count(b"/memfd:aiocomm")
+    with contextlib.suppress(RuntimeError):  # no loop is running
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        found.update(f"task {task.get_name()} running {task.get_coro()}" for task in tasks)
+    return found
+
+
+def _descriptors() -> Iterator[str]:
+    for number in os.listdir("/proc/self/fd"):
+        try:
+            target = os.readlink(f"/proc/self/fd/{number}")
+        except FileNotFoundError:  # the listing's own
+            continue
+        # uvloop keeps a spare descriptor there, and makes new sockets each time it is run.
+        if target != os.devnull:
+            yield "descriptor of " + re.sub(r":\[\d+\]", "", target)
