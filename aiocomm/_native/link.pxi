@@ -17,8 +17,8 @@ cdef object peer_ended():
 cdef class Link(Pollable):
     """Moves frames, whole and in order, between two endpoints.
 
-    A link written in Python overrides `send_frame`, `destroy` and, if it buffers, `flush`. From
-    the loop, and never inside `send_frame`, it calls `deliver`, `resume` and `fail`.
+    A link written in Python overrides `send_frame`, `destroy` and, if it buffers, `holds_nothing`.
+    From the loop, and never inside `send_frame`, it calls `deliver`, `resume` and `fail`.
     """
 
     cdef Channel channel
@@ -29,10 +29,12 @@ cdef class Link(Pollable):
     cdef size_t max_data_frame
     cdef object on_flushed
     cdef Send owner
-    cdef bint resuming
+    cdef bint resuming, write_failed
+    cdef list early_calls  # the peer may be ready, and sending, before this side is attached
 
     def __cinit__(self):
         self.pending = Queue.__new__(Queue)
+        self.early_calls = []
 
     def __init__(self, str transport, size_t segment_size):
         self.transport = transport
@@ -42,8 +44,18 @@ cdef class Link(Pollable):
     # What a transport provides.
 
     def send_frame(self, frame):
-        """Take `frame` and answer OK, or answer NO_RESOURCE and call `resume` once there is room."""
+        """Take `frame` and answer OK, or answer NO_RESOURCE and call `resume` when there is room.
+
+        An exception fails the link.
+        """
         raise NotImplementedError
+
+    def holds_nothing(self):
+        """Whether the frames taken so far would reach the peer even if it were destroyed now.
+
+        A link that answers no calls `resume` when that has changed.
+        """
+        return True
 
     def flush(self, on_done):
         """Answer OK if all frames have reached the peer, or IN_PROGRESS and call `on_done` then.
@@ -56,7 +68,7 @@ cdef class Link(Pollable):
         return LinkStatus.IN_PROGRESS
 
     cpdef int pending_add(self, Operation entry) except -1:
-        """Queue `entry` until `resume` and answer OK, or answer BUSY to have it tried again soon."""
+        """Queue `entry` until `resume` and answer OK, or answer BUSY to have it tried soon."""
         self.pending.append(entry)
         return OK
 
@@ -71,49 +83,63 @@ cdef class Link(Pollable):
         """Release everything at once. A flush in progress is cancelled."""
         self.broken = True
         self.channel = None
+        self.early_calls.clear()
         if self.engine is not None:
             self.engine.links.discard(self)
         while self.pending.size:
             self.pending.pop()
         self.complete_flush()
 
-    def holds_nothing(self):
-        """Whether the frames taken so far would reach the peer even if it were destroyed now."""
-        return self.broken or self.flushed()
-
     # What a transport calls.
 
-    def deliver(self, const uint8_t[::1] frame):
-        """Hand over a frame that the peer's link was given."""
+    def deliver(self, frame):
+        """Hand over a frame, as any bytes-like, that the peer's link was given."""
+        cdef bytes data = frame if PyBytes_CheckExact(frame) else bytes(memoryview(frame))
+        cdef size_t size = PyBytes_GET_SIZE(data)
         cdef Header header
-        if self.broken or self.engine.forked:
+        if self.broken or self.postpone(self.deliver, data) or self.engine.forked:
             return
-        if <size_t>frame.shape[0] >= sizeof(Header):
-            memcpy(&header, &frame[0], sizeof(Header))
-            if header.length == frame.shape[0] - sizeof(Header) <= self.segment_size:
+        if size >= sizeof(Header):
+            memcpy(&header, PyBytes_AS_STRING(data), sizeof(Header))
+            if header.length == size - sizeof(Header) <= self.segment_size:
                 self.engine.reap()
-                self.channel.on_frame(&header, <const char*>&frame[0] + sizeof(Header))
+                self.channel.on_frame(&header, PyBytes_AS_STRING(data) + sizeof(Header))
                 return
         self.fail(self.channel.protocol_error("a frame of the wrong length"))
 
     def resume(self):
         """Try the pending queue again."""
-        if self.engine is not None and not self.engine.forked:
+        if self.engine is not None:
+            if self.engine.forked:
+                return
             self.engine.reap()
-            self.drain()
+        self.drain()
 
     def fail(self, error):
-        """Report that no more frames will come or go. An OSError is told as the peer's failure."""
-        if self.broken:
+        """Say that no more frames will come or go. An OSError counts as the peer's failure."""
+        if self.broken or self.postpone(self.fail, error):
             return
         self.broken = True
         if self.channel is not None:
             self.channel.on_link_failure(error)
         self.complete_flush()
 
+    cdef bint postpone(self, method, argument) except -1:
+        if self.engine is not None and not self.early_calls:
+            return False
+        self.early_calls.append((method, argument))
+        return True
+
+    def _catch_up(self):
+        calls, self.early_calls = self.early_calls, []
+        for method, argument in calls:
+            method(argument)
+
     # The compiled form of the same contract.
 
     cdef int attached(self) except -1:
+        if self.early_calls:
+            self.engine.loop.call_soon(self._catch_up)
         return 0
 
     cdef int put(self, Header* header, aio_cursor* payload) except -1:
@@ -125,7 +151,15 @@ cdef class Link(Pollable):
         frame = PyBytes_FromStringAndSize(NULL, sizeof(Header) + header.length)
         memcpy(PyBytes_AS_STRING(frame), header, sizeof(Header))
         aio_gather(payload, PyBytes_AS_STRING(frame) + sizeof(Header), header.length)
-        if self.send_frame(frame) != OK:
+        if self.write_failed:
+            return NO_RESOURCE
+        try:
+            if self.send_frame(frame) != OK:
+                return NO_RESOURCE
+        except Exception as error:
+            # Not from here, where the caller is halfway through an operation.
+            self.write_failed = True
+            self.engine.loop.call_soon(self.fail, error)
             return NO_RESOURCE
         self.channel.staging_copies += header.length > 0
         return OK
@@ -138,7 +172,7 @@ cdef class Link(Pollable):
         return 0
 
     cdef bint flushed(self) except -1:
-        return self.pending.size == 0
+        return self.pending.size == 0 and self.holds_nothing()
 
     cdef int wait_for_room(self) except -1:
         return 0
@@ -179,7 +213,7 @@ cdef class Link(Pollable):
         self.resuming = True
         try:
             while self.pending.size and not self.broken:
-                if progressed and self.engine.overdue:
+                if progressed and self.engine is not None and self.engine.overdue:
                     self.engine.activate(self)
                     break
                 operation = <Operation>self.pending.pop()

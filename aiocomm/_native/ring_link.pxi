@@ -57,9 +57,6 @@ cdef class RingLink(Link):
         Link.destroy(self)
         self.memory = None
 
-    def holds_nothing(self):
-        return True
-
     def on_doorbell(self):
         cdef char rings[64]
         if self.engine.forked:
@@ -117,6 +114,7 @@ cdef class RingLink(Link):
         if self.broken:
             return False
         if self.pending.size:
+            self.wanted = 0  # draining may stop for lack of time, with room for what is next
             progressed |= self.drain()
         if self.peer_gone and not aio_ring_readable(&self.incoming):
             self.fail(peer_ended())

@@ -19,6 +19,8 @@ cdef class Routine(Operation):
         cdef Engine engine = self.engine
         if self.coroutine is None:
             return 0
+        if self.interruption is None and self.future is not None and not self.future.done():
+            return 0  # woken by the request that an interruption cancelled
         outer, engine.stepping = engine.stepping, self
         interruption, self.interruption = self.interruption, None
         self.running = True
@@ -76,7 +78,8 @@ cdef class Routine(Operation):
         self.run()
 
     def expire(self, make_error):
-        self.interrupt(make_error())
+        if not self.engine.forked:
+            self.interrupt(make_error())
 
     cdef bint cancel(self) except -1:
         if self.state != PENDING:

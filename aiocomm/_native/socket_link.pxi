@@ -14,7 +14,7 @@ cdef class SocketLink(Link):
     cdef char* staged
     cdef iovec unsent[2]
     cdef bytes rescued
-    cdef bint watching_room, write_failed
+    cdef bint watching_room
     cdef object linger_timer
 
     # Bytes read and not yet handed over.
@@ -53,6 +53,13 @@ cdef class SocketLink(Link):
         self.return_inbox()
         Link.destroy(self)
 
+    cdef int note_end(self, int code) except -1:
+        # The kernel reports an error once, to whichever call comes first.
+        error = OSError(code, os.strerror(code))
+        if self.end_cause is None and not isinstance(error, ConnectionError):
+            self.end_cause = error
+        return 0
+
     cdef int stop_watching(self) except -1:
         if self.engine is not None and self.descriptor >= 0:
             self.engine.loop.remove_reader(self.descriptor)
@@ -78,12 +85,15 @@ cdef class SocketLink(Link):
             if self.staged == NULL:
                 self.watch_room(False)
         self.loop_polls_it = not self.has_work()
+        if not self.loop_polls_it:
+            self.engine.activate(self)  # a probe or a send polls a link that is asleep
         return progressed
 
     cdef bint has_work(self) noexcept:
         """Whether something is left to do that the socket will not signal."""
         return not self.broken and (
-            self.has_frame() or (self.pending.size and self.staged == NULL and not self.write_failed)
+            self.has_frame()
+            or (self.pending.size and self.staged == NULL and not self.write_failed)
         )
 
     cdef bint arm(self) except -1:
@@ -141,6 +151,7 @@ cdef class SocketLink(Link):
         if count < 0:
             if errno != EAGAIN and errno != EINTR:
                 # Reading goes on: it delivers what did arrive, and then reports the end.
+                self.note_end(errno)
                 self.write_failed = True
                 shutdown(self.descriptor, SHUT_RDWR)
             return False
@@ -186,10 +197,10 @@ cdef class SocketLink(Link):
         self.watching_room = wanted
         return 0
 
-    cdef bint flushed(self) except -1:
+    def holds_nothing(self):
         # Closing a socket that the peer then writes to resets it, and destroys what it still holds.
         cdef int unacknowledged = 0
-        if self.pending.size or self.staged != NULL:
+        if self.staged != NULL:
             return False
         return ioctl(self.descriptor, SIOCOUTQ, &unacknowledged) < 0 or unacknowledged == 0
 
@@ -281,8 +292,8 @@ cdef class SocketLink(Link):
         if count < 0 and (errno == EAGAIN or errno == EINTR):
             return False
         if count <= 0:
-            if self.end_cause is None and count < 0 and errno != ECONNRESET:
-                self.end_cause = OSError(errno, os.strerror(errno))
+            if count < 0:
+                self.note_end(errno)
             self.fail(self.end_cause or peer_ended())
             return True
         drained[0] = <size_t>count < room

@@ -3,15 +3,13 @@
 cdef double LOOP_CHECK_INTERVAL = 0.5
 
 
-cdef object wait_for_loop(Engine engine, future, timeout):
-    """Block until `future` is done, but not on a loop that has ended. Returns whether it is."""
+cdef int wait_for_loop(Engine engine, future, timeout) except -1:
+    """Block until `future` is done or `timeout` has passed, but not on a loop that has ended."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while True:
         left = max(0, min(deadline - time.monotonic(), LOOP_CHECK_INTERVAL))
-        if concurrent.futures.wait([future], left).done:
-            return True
-        if time.monotonic() >= deadline:
-            return False
+        if concurrent.futures.wait([future], left).done or time.monotonic() >= deadline:
+            return 0
         if not engine.loop.is_running() and future.cancel():
             raise StateError("the worker's event loop is not running")
 
@@ -61,8 +59,11 @@ cdef object result_on_other_thread(Request request, timeout):
         return request.claim()
     if not request.done():
         future = engine.call_on_thread(watch_request, (request,))
-        if not wait_for_loop(engine, future, timeout):
-            engine.call_on_thread(unwatch_request, (request, future))
-            if not request.done():
-                raise TimeoutError(f"the request was not done after {timeout} s; it goes on")
+        try:
+            wait_for_loop(engine, future, timeout)
+        finally:
+            if not future.done():  # also after a KeyboardInterrupt
+                engine.call_on_thread(unwatch_request, (request, future))
+        if future.cancelled() and not request.done():
+            raise TimeoutError(f"the request was not done after {timeout} s; it goes on")
     return engine.call_on_thread(request.result)
