@@ -13,7 +13,13 @@ from aiocomm.address import Address
 from aiocomm.core import handshake
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.handshake import Agreement, Challenge, Fields
-from aiocomm.errors import AiocommError, AuthenticationError, PeerFailedError, ProtocolError
+from aiocomm.errors import (
+    AiocommError,
+    AuthenticationError,
+    NotSupportedError,
+    PeerFailedError,
+    ProtocolError,
+)
 from aiocomm.transports import UnavailableError, sockets, tcp
 from aiocomm.transports.wireup import HandshakeLink
 
@@ -115,7 +121,7 @@ class Dial:
             return await self._on_refusal(introduction)
         challenge.check(introduction)
         agreement = handshake.read_introduction(endpoint, introduction)
-        credit = endpoint._channel.open_window()
+        credit = endpoint._open_window()
         reasons = []
         for transport in self._worker._transports:
             terms = introduction.required("offers", dict).get(transport.name)
@@ -135,6 +141,7 @@ class Dial:
             endpoint._wireup.chosen = None
             reasons.append(f"{transport.name}: the peer: {handshake.quote_reason(declined)}")
         endpoint._fallback_reason = "; ".join(reasons) or "shared_memory is off"
+        self._worker._check_tcp_will_do(endpoint._fallback_reason)
         await self._stay_on_tcp(link, agreement, introduction.required("watch", bytes), credit)
 
     async def _stay_on_tcp(
@@ -146,7 +153,10 @@ class Dial:
             if not sockets.is_loopback(target.address[0]):
                 watch.adopt(await self._connect_watch(target, key))
             await link.send(choice="tcp", credit=credit, reason=self._endpoint._fallback_reason)
-            their_credit = handshake.read_credit(await handshake.receive(link))
+            answer = await handshake.receive(link)
+            if (declined := answer.optional("declined", str)) is not None:
+                raise NotSupportedError(f"{link.peer_name}: {handshake.quote_reason(declined)}")
+            their_credit = handshake.read_credit(answer)
             undo.pop_all()
         chosen: Link = tcp.TcpLink(
             link.take_socket(), agreement.segment_size, watch, agreement.in_process

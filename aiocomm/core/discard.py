@@ -10,7 +10,7 @@ import enum
 import logging
 from collections.abc import Callable
 
-from aiocomm._fast import Link, LinkStatus, Retry
+from aiocomm._fast import Engine, Link, LinkStatus, Retry
 
 log = logging.getLogger("aiocomm.discard")
 
@@ -50,11 +50,17 @@ TRANSITIONS = {
 class Discard:
     """One link on its way out. Its hooks keep the endpoint alive until it is destroyed."""
 
-    def __init__(self, link: Link, before_destroy: Callable[[], None], after: Callable[[], None]):
+    def __init__(
+        self,
+        link: Link,
+        loop: asyncio.AbstractEventLoop,
+        before_destroy: Callable[[], None],
+        after: Callable[[], None],
+    ) -> None:
         self.state = State.FLUSHING
         self._link = link
         self._hooks: tuple[Callable[[], None], Callable[[], None]] | None = before_destroy, after
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._turn: asyncio.Handle | None = None
 
     def start(self) -> None:
@@ -107,7 +113,8 @@ class Discard:
 class Discards:
     """A worker's open discards."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._open: dict[Discard, asyncio.Event] = {}
 
     def __len__(self) -> int:
@@ -125,7 +132,7 @@ class Discards:
             after()
             self._open.pop(discard).set()
 
-        discard = Discard(link, before_destroy, done)
+        discard = Discard(link, self._engine.loop, before_destroy, done)
         self._open[discard] = asyncio.Event()
         return discard
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import errno
 import logging
 from collections.abc import Callable, Coroutine
 from types import TracebackType
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from aiocomm.core.worker import Worker
 
 log = logging.getLogger("aiocomm.endpoint")
+
+_SILENCE = frozenset({errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN})
 
 
 class Endpoint(EndpointBase):
@@ -187,6 +190,10 @@ class Endpoint(EndpointBase):
             self._worker._discards.add(auxiliary).start()
         return chosen
 
+    def _open_window(self) -> tuple[int, int, int]:
+        """The peer's first credit. An endpoint that is closing connects only to finish sending."""
+        return (0, 0, 0) if self._channel.closed_here else self._channel.open_window()
+
     def _establish(self, link: Link, credit: tuple[int, int, int]) -> None:
         self._handshake = self._wireup.chosen = None
         self._stop_handshake()
@@ -219,8 +226,8 @@ class Endpoint(EndpointBase):
             self._tear_down(flush=True)
             await self._destroyed.wait()
         except TimeoutError:
-            remaining = self._channel.queued_sends
-            if remaining or not self._channel.link.holds_nothing():
+            remaining, link = self._channel.queued_sends, self._channel.link
+            if remaining or not (link.broken or link.holds_nothing()):
                 what = f"{remaining} sends" if remaining else "what was sent last"
                 self._close_error = TimeoutError(
                     f"{self._channel.peer_name} had not taken {what} after {timeout:g} s, so the "
@@ -273,11 +280,10 @@ class Endpoint(EndpointBase):
             return OSError(cause.errno, f"cannot talk to {name}: {cause.strerror} in this process")
         if isinstance(cause, TimeoutError) and cause.errno is None:
             return cause
-        if isinstance(cause, ConnectionError):
-            return PeerFailedError(f"{name} failed: {cause.strerror or cause}", rank)
-        return PeerFailedError(
-            f"{name} failed: its host did not answer within peer_timeout ({cause.strerror})", rank
-        )
+        reason = cause.strerror or str(cause)
+        if cause.errno in _SILENCE:
+            reason = f"its host did not answer within peer_timeout ({reason})"
+        return PeerFailedError(f"{name} failed: {reason}", rank)
 
     def _on_end(self, error: BaseException) -> None:
         expected = isinstance(error, EndpointClosedError) or self._channel.closed_here

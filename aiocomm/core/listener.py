@@ -15,7 +15,7 @@ from aiocomm.address import Address
 from aiocomm.core import handshake
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.handshake import HANDSHAKE_SECONDS, Challenge, Fields
-from aiocomm.errors import AuthenticationError, ProtocolError
+from aiocomm.errors import AuthenticationError, NotSupportedError, ProtocolError
 from aiocomm.transports import Offer, UnavailableError, sockets, tcp
 from aiocomm.transports.wireup import HandshakeLink
 
@@ -180,16 +180,17 @@ class Listener:
             while chosen is None:
                 choice = await handshake.receive(link)
                 name, credit = choice.required("choice", str), handshake.read_credit(choice)
-                if name == "tcp":
-                    break
-                if name not in offers:
+                if name != "tcp" and name not in offers:
                     raise choice.malformed("choice")
                 try:
+                    if name == "tcp":
+                        self._worker._check_tcp_will_do("the peer chose it")
+                        break
                     chosen = offers.pop(name).complete(agreement.segment_size)
-                except (UnavailableError, OSError) as error:
+                except (UnavailableError, NotSupportedError, OSError) as error:
                     await link.send(declined=str(error))
             endpoint._wireup.chosen = chosen
-            await link.send(credit=endpoint._channel.open_window())
+            await link.send(credit=endpoint._open_window())
             if chosen is None:
                 release_watch.pop_all()
                 endpoint._fallback_reason = handshake.quote_reason(choice.optional("reason", str))

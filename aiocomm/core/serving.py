@@ -55,6 +55,8 @@ class Lobby:
 
     async def finish_handlers(self, timeout: float | None, grace: float | None) -> None:
         """Wait for the handlers, then cancel the rest and give them `grace` to unwind."""
+        if self.waiting and self._takers:
+            await asyncio.sleep(0)  # `serve` is about to start their handlers
         if others := self._other_handlers():
             await asyncio.wait(others, timeout=timeout)
         if others := self.cancel_handlers():
@@ -62,6 +64,9 @@ class Lobby:
 
     def cancel_handlers(self) -> set[asyncio.Task[None]]:
         return {task for task in self._other_handlers() if task.cancel()}
+
+    def in_handler(self) -> bool:
+        return asyncio.current_task() in self._handlers
 
     def _other_handlers(self) -> set[asyncio.Task[None]]:
         # A handler may be the one that closes the worker.

@@ -47,7 +47,7 @@ class Worker(WorkerBase):
         self._host_id: int | None = None
         self._added_transports: list[Transport] = []
         self._endpoints: dict[Endpoint, None] = {}  # until they are destroyed and read
-        self._discards = Discards()
+        self._discards = Discards(self._engine)
         self._lobby = Lobby()
         self._listener: Listener | None = None
         self._address: Address | None = None
@@ -101,8 +101,9 @@ class Worker(WorkerBase):
         started = engine.loop is not None
         if started and not engine.is_on_thread():
             return engine.call_on_thread(self.statistics)
+        names = [transport.name for transport in self._transports]
         return WorkerStatistics(
-            transports=(*(transport.name for transport in self._transports), "tcp"),
+            transports=tuple(names if self._features else [*names, "tcp"]),
             endpoints=len(self._endpoints),
             unaccepted_endpoints=len(self._lobby.waiting),
             handshakes=(len(self._listener.strangers) if self._listener else 0)
@@ -212,8 +213,24 @@ class Worker(WorkerBase):
             await self._shut_down(in_order=kind is None)
 
     @property
+    def _features(self) -> set[str]:
+        """What the options demand of every link."""
+        features = {name for name in _FEATURES if self._options.get(name)}
+        return features | {"device_p2p"} if self._options.device_p2p == "required" else features
+
+    @property
     def _transports(self) -> list[Transport]:
-        return [*self._added_transports, *[SharedMemory()] * self._options.shared_memory]
+        """Those to try before TCP."""
+        built_in = [SharedMemory()] if self._options.shared_memory else []
+        needed = self._features
+        return [each for each in self._added_transports + built_in if needed <= each.features]
+
+    def _check_tcp_will_do(self, why_tcp: str) -> None:
+        if features := self._features:
+            raise NotSupportedError(
+                f"only TCP is left ({why_tcp}), and it lacks {', '.join(sorted(features))}; "
+                "leave that unset, or add a transport that has it"
+            )
 
     def _check_not_started(self, what: str) -> None:
         if self._engine.loop is not None:
@@ -223,22 +240,14 @@ class Worker(WorkerBase):
         if self._is_closing:
             raise StateError("the worker is closed; make a new one")
         if self._engine.loop is None:
-            self._check_features()
+            if not self._transports:
+                self._check_tcp_will_do("no other transport fits the options")
             if "messages" not in self._options.capabilities:
                 self._unsupported = 'this worker was made without the capability "messages"'
             self._engine.start(self._options)
             running_workers.add(self)
             in_forked_child(self, lambda worker: worker._engine.disown())
         self._engine.check_loop()
-
-    def _check_features(self) -> None:
-        wanted = {name for name in _FEATURES if self._options.get(name)}
-        if self._options.device_p2p == "required":
-            wanted.add("device_p2p")
-        if missing := wanted.difference(*(transport.features for transport in self._transports)):
-            raise NotSupportedError(
-                f"no transport of this worker provides {', '.join(sorted(missing))}; leave it unset"
-            )
 
     def _listen_on(self, sock: socket.socket, host: str) -> Address:
         bound, port = sock.getsockname()[:2]
@@ -287,7 +296,8 @@ class Worker(WorkerBase):
             return
         self._engine.check_loop()
         if self._is_closing:
-            await self._closed.wait()
+            if not self._lobby.in_handler():  # which the first caller is waiting for
+                await self._closed.wait()
             return
         self._is_closing = True
         self._stop_listening()
@@ -348,7 +358,7 @@ class Worker(WorkerBase):
         count = self._engine.unnoticed_requests
         for number in range(1, min(count, _MOST_LEAK_WARNINGS) + 1):
             warnings.warn(
-                f"request {number} of {count} was neither awaited nor released when {self!r} closed",
+                f"{self!r}: request {number} of {count} was neither awaited nor released",
                 ResourceWarning,
                 stacklevel=4,
             )

@@ -65,8 +65,12 @@ class Hatch:
         name = secrets.token_hex(16)
         self.terms = [name, self._nonce]
         self._listener = sockets.new_socket(socket.AF_UNIX)
-        self._listener.bind(_address(name))
-        self._listener.listen(socket.SOMAXCONN)
+        try:
+            self._listener.bind(_address(name))
+            self._listener.listen(socket.SOMAXCONN)
+        except OSError:
+            self._listener.close()
+            raise
 
     def collect(self, count: int) -> Delivery:
         """Take what `deliver` has left here. The caller closes all of it."""
