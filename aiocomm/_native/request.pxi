@@ -97,6 +97,7 @@ cdef class Request:
     cdef bint noticed
     cdef bint has_yielded
     cdef bint released
+    cdef object rewrite_error
 
     def __init__(self):
         raise TypeError("requests come from operations such as send and recv")
@@ -172,6 +173,8 @@ cdef class Request:
         if operation.state == FINISHED:
             return operation.claim()
         if operation.state == FAILED:
+            if self.rewrite_error is not None:
+                raise self.rewrite_error(fresh_copy(operation.outcome))
             raise fresh_copy(operation.outcome)
         raise asyncio.CancelledError()
 

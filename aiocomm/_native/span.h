@@ -98,6 +98,16 @@ static inline void aio_span_write(const aio_span *span, size_t offset, const cha
         aio_copy(span->base + offset, from, length, total);
 }
 
+/* The addresses between which all of the span lies. */
+static inline void aio_span_bounds(const aio_span *span, size_t *low, size_t *high) {
+    *low = (size_t)span->base;
+    *high = *low + (span->ndim ? span->run : span->nbytes);
+    for (int axis = 0; axis < span->ndim; axis++) {
+        ssize_t reach = (span->shape[axis] - 1) * span->strides[axis];
+        *(reach < 0 ? low : high) += (size_t)reach;
+    }
+}
+
 /* A position in a payload made of spans. Gaps between the spans read as zeros. */
 typedef struct {
     const aio_span *spans;

@@ -50,6 +50,7 @@ cdef extern from "span.h" nogil:
     void aio_span_read(const aio_span* span, size_t offset, char* to, size_t length)
     void aio_span_write(const aio_span* span, size_t offset, const char* source, size_t length,
                         size_t total)
+    void aio_span_bounds(const aio_span* span, size_t* low, size_t* high)
     const aio_span* aio_span_at(const aio_cursor* cursor, size_t offset)
     void aio_gather(const aio_cursor* cursor, char* to, size_t length)
     size_t aio_adjacent(const aio_cursor* cursor, size_t offset, const char** at)
