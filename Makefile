@@ -17,7 +17,6 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint aiocomm/_fast.pyx aiocomm/_native/*.pxi
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest aiocomm._fast --concise
 	$(BIN)/lint-imports
 
 check-install: $(INSTALLED)

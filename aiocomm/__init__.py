@@ -2,6 +2,9 @@
 
 from aiocomm._fast import Request
 from aiocomm.address import Address
+from aiocomm.collectives.communicator import Communicator
+from aiocomm.collectives.environment import init
+from aiocomm.collectives.meeting import unique_id
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.worker import Worker
 from aiocomm.errors import (
@@ -29,6 +32,7 @@ __all__ = [
     "Address",
     "AiocommError",
     "AuthenticationError",
+    "Communicator",
     "ConfigError",
     "DiscardedError",
     "Endpoint",
@@ -46,4 +50,6 @@ __all__ = [
     "TruncatedError",
     "Worker",
     "WouldBlockError",
+    "init",
+    "unique_id",
 ]

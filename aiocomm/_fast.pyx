@@ -18,7 +18,7 @@ from cpython.tuple cimport PyTuple_GET_SIZE, PyTuple_SET_ITEM
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
 from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memmove, memset, strcmp
+from libc.string cimport memcmp, memcpy, memmove, memset, strcmp
 from posix.mman cimport (
     MADV_HUGEPAGE, MADV_NOHUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ,
     PROT_WRITE, madvise, mmap, munmap,
@@ -77,3 +77,11 @@ include "_native/send.pxi"
 include "_native/flush.pxi"
 include "_native/channel.pxi"
 include "_native/endpoint.pxi"
+
+include "_native/operand.pxi"
+include "_native/parcel.pxi"
+include "_native/board.pxi"
+include "_native/board_operations.pxi"
+include "_native/group.pxi"
+include "_native/exchange.pxi"
+include "_native/communicator.pxi"

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import click
 import uvloop
 
+from aiocomm.collectives.meeting import open_meetings
 from aiocomm.errors import AiocommError
 from aiocomm.launch import RankExit, first_failure, run_job
 from aiocomm.launch.job import KILL_AFTER_SECONDS
@@ -36,14 +37,12 @@ def run(
 
     Everything after SCRIPT is passed to it. Each line of output is marked with its rank.
     """
-    from aiocomm import unique_id
-
     if not is_module and not os.path.exists(script):
         raise click.UsageError(f"There is no file {script!r}. To run a module, put -m before it.")
     command = [sys.executable, "-m" if is_module else "--", script, *args]
     try:
         _fill_closed_streams()
-        status = uvloop.run(_Launch(world_size, keep_going).run(command, unique_id()))
+        status = uvloop.run(_Launch(world_size, keep_going).run(command, open_meetings()))
     except (AiocommError, OSError) as error:
         raise click.ClickException(f"Cannot run {world_size} ranks: {error}") from error
     sys.exit(status)

@@ -1,0 +1,244 @@
+# Drives one operation at a time through the steps of a board; board.h explains them.
+
+cdef extern from "board.h" nogil:
+    enum: AIO_BOARD_MAX_RANKS, AIO_BOARD_STAGE, AIO_BOARD_INLINE
+    ctypedef struct aio_signature:
+        uint8_t kind, op, type, flags
+        uint32_t root
+        uint64_t count, rows
+    ctypedef struct aio_board_slot:
+        aio_signature signature
+        uint64_t length
+        char* payload
+    ctypedef struct aio_board:
+        pass
+    size_t aio_board_size(int ranks)
+    aio_board_slot* aio_board_slot_of(aio_board* board, int rank, uint64_t step)
+    char* aio_board_stage(aio_board* board, int rank, uint64_t step)
+    bint aio_board_arrived(aio_board* board, int rank, uint64_t step)
+    void aio_board_publish(aio_board* board, int rank, uint64_t step)
+    bint aio_board_take_sleeper(aio_board* board, int sleeper, int rank)
+    bint aio_board_sleep(aio_board* board, int rank, int missing, uint64_t step)
+    void aio_board_wake(aio_board* board, int rank)
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    int eventfd_read(int fd, uint64_t* value)
+    int eventfd_write(int fd, uint64_t value)
+
+MAX_BOARD_RANKS = AIO_BOARD_MAX_RANKS
+
+
+def board_memory_size(int ranks):
+    return aio_board_size(ranks)
+
+
+cdef class BoardOperation(Operation):
+    cdef Board board
+    cdef bint is_collective  # false: a part of one, awaited by its coroutine
+    cdef aio_signature signature
+    cdef uint64_t round, rounds
+
+    cdef int stage(self) except -1:
+        """Write this rank's part of `round`."""
+        return 0
+
+    cdef int collect(self) except -1:
+        """Read the others' parts of `round`."""
+        return 0
+
+    cdef object result(self):
+        return None
+
+    cdef str name(self):
+        return COLLECTIVES[self.signature.kind]
+
+    cdef Pollable source(self):
+        return self.board
+
+    cdef int run(self) except -1:
+        return self.board.begin(self)
+
+    cdef int end(self, State state, outcome) except -1:
+        if self.board.current is self:
+            self.board.current = None
+        if self.is_collective:
+            return self.board.group.conclude(self, state, outcome)
+        return self.settle(state, outcome)
+
+    cdef bint cancel(self) except -1:
+        if self.state != PENDING:
+            return False
+        self.end(CANCELLED, None)
+        return True
+
+
+@cython.final
+cdef class Board(Pollable):
+    """Takes over `bells`, an eventfd for each of the ranks on this host."""
+
+    cdef Group group
+    cdef Segment memory
+    cdef aio_board* shared
+    cdef readonly int rank, size
+    cdef list bells
+    cdef uint64_t step  # the latest that this rank has published
+    cdef int arrived  # ranks below this one are known to have published it
+    cdef BoardOperation current
+    cdef Block spare
+    cdef object __weakref__
+
+    def __init__(self, Group group not None, Segment memory not None, int rank, list bells):
+        if memory.size != aio_board_size(len(bells)) or len(bells) > AIO_BOARD_MAX_RANKS:
+            raise ValueError("the shared memory has the wrong size")
+        self.group = group
+        self.engine = group.engine
+        self.memory = memory
+        self.shared = <aio_board*>memory.data
+        self.rank = rank
+        self.size = len(bells)
+        self.bells = bells
+        self.spare = new_block(AIO_BOARD_STAGE)
+        self.engine.loop.add_reader(bells[rank], self.on_bell)
+
+    def close(self):
+        """No operation may be under way."""
+        if self.bells and not self.engine.forked:
+            self.engine.loop.remove_reader(self.bells[self.rank])
+            self.shared = NULL
+            self.memory = self.spare = None
+        while self.bells:
+            os.close(self.bells.pop())
+
+    def on_bell(self):
+        cdef uint64_t count
+        if self.bells:
+            eventfd_read(self.bells[self.rank], &count)
+            self.engine.wake(self)
+
+    cdef inline char* stage_of(self, int rank) noexcept:
+        """What `rank` published in the current step."""
+        return aio_board_stage(self.shared, rank, self.step)
+
+    cdef inline char* next_stage(self) noexcept:
+        return aio_board_stage(self.shared, self.rank, self.step + 1)
+
+    cdef inline char* parcel_of(self, int rank, uint64_t step, size_t length) noexcept:
+        """Where a payload of `length` lies: beside the step number, if it fits there."""
+        if length <= AIO_BOARD_INLINE:
+            return aio_board_slot_of(self.shared, rank, step).payload
+        return aio_board_stage(self.shared, rank, step)
+
+    cdef int begin(self, BoardOperation operation) except -1:
+        self.current = operation
+        self.publish()
+        self.engine.activate(self)
+        return self.poll()
+
+    cdef int publish(self) except -1:
+        cdef int rank
+        self.current.stage()
+        self.step += 1
+        self.arrived = 0
+        aio_board_slot_of(self.shared, self.rank, self.step).signature = self.current.signature
+        aio_board_publish(self.shared, self.rank, self.step)
+        for rank in range(self.size):
+            if aio_board_take_sleeper(self.shared, rank, self.rank):
+                eventfd_write(self.bells[rank], 1)
+        return 0
+
+    cdef inline bint all_arrived(self) noexcept:
+        while self.arrived < self.size:
+            if not aio_board_arrived(self.shared, self.arrived, self.step):
+                return False
+            self.arrived += 1
+        return True
+
+    cdef object mismatch(self):
+        cdef aio_signature* first = &aio_board_slot_of(self.shared, 0, self.step).signature
+        cdef aio_signature* other
+        cdef int rank
+        for rank in range(1, self.size):
+            other = &aio_board_slot_of(self.shared, rank, self.step).signature
+            if memcmp(first, other, sizeof(aio_signature)):
+                return self.group.supervisor.mismatch(
+                    (0, (<char*>first)[:sizeof(aio_signature)]),
+                    (rank, (<char*>other)[:sizeof(aio_signature)]),
+                )
+        return None
+
+    cdef int poll(self) except -1:
+        cdef BoardOperation operation = self.current
+        cdef bint progressed = False
+        while operation is not None and self.all_arrived():
+            progressed = True
+            error = self.mismatch() if operation.round == 0 else None
+            if error is None:
+                try:
+                    operation.collect()
+                except (ProtocolError, MemoryError) as failure:
+                    error = failure
+            if error is not None:
+                operation.end(FAILED, error)
+                break
+            operation.round += 1
+            if operation.round == operation.rounds:
+                operation.end(FINISHED, operation.result())
+                break
+            self.publish()
+            if self.engine.check_overdue():
+                break
+        return progressed
+
+    cdef bint arm(self) except -1:
+        if self.current is None:
+            return True
+        if not self.all_arrived() and aio_board_sleep(self.shared, self.rank, self.arrived, self.step):
+            return True
+        self.disarm()
+        return False
+
+    cdef void disarm(self) noexcept:
+        if self.shared != NULL:
+            aio_board_wake(self.shared, self.rank)
+
+    cdef Request start(self, BoardOperation operation):
+        operation.engine = self.engine
+        operation.board = self
+        request = new_request(self.engine, operation)
+        self.begin(operation)
+        return request
+
+    # The parts that collectives are made of. Every rank calls the same one.
+
+    def exchange(self, bytes signature not None, bytes payload not None):
+        """Compare signatures, and give every rank's payload."""
+        cdef BoardExchange operation = BoardExchange.__new__(BoardExchange)
+        if <size_t>len(signature) != sizeof(aio_signature) or len(payload) > AIO_BOARD_STAGE:
+            raise ValueError("the signature or the payload has the wrong size")
+        memcpy(&operation.signature, PyBytes_AS_STRING(signature), sizeof(aio_signature))
+        operation.payload = payload
+        operation.rounds = 1
+        return self.start(operation)
+
+    def allreduce(self, Reduction reduction not None, Operand source not None, Operand target,
+                  int divisor):
+        """Reduce in rank order. A rank with no `target` only contributes."""
+        return self.start(new_board_allreduce(self, reduction, source, target, divisor))
+
+    def share(self, Operand outgoing, list incoming not None, size_t longest):
+        """Show `outgoing`, if any, to all, and copy from each rank that has an `incoming`."""
+        return self.start(new_board_shuffle(self, [outgoing], incoming, longest))
+
+    def shuffle(self, list outgoing not None, list incoming not None, size_t longest):
+        """Send `outgoing[r]` to rank r, and fill `incoming[r]` from it. Either may be None."""
+        return self.start(new_board_shuffle(self, outgoing, incoming, longest))
+
+    def reduce_scatter(self, Reduction reduction not None, list parts not None,
+                       Operand target not None, int divisor):
+        """Reduce every rank's `parts[r]`, in rank order, into rank r's `target`."""
+        longest = max([(<Operand?>part).nbytes for part in parts])
+        cdef BoardShuffle operation = new_board_shuffle(self, parts, [None] * self.size, longest)
+        operation.reduction = reduction
+        operation.target = target
+        operation.divisor = divisor
+        return self.start(operation)

@@ -1,0 +1,96 @@
+# The compiled base of Communicator: its messages, and the collectives that need no coroutine.
+
+
+cdef class CommunicatorBase:
+    cdef public Engine _engine
+    cdef public Group _group
+    cdef public object _renumber  # puts this communicator's ranks into an error about the job's
+
+    cdef inline bint usable(self) noexcept:
+        return self._group is not None and self._engine.on_thread() and not self._group.closed
+
+    def _is_usable(self):
+        return self.usable()
+
+    cdef inline Request renumbered(self, Request request):
+        request.rewrite_error = self._renumber
+        return request
+
+    def send(self, data, dest, tag=0, *, complete="local"):
+        """Send to rank `dest`, which may be this one, as `Endpoint.send` does."""
+        if not self.usable():
+            return self._detour(self.send, data, dest, tag, complete=complete)
+        return self.renumbered(self._group.send(MESSAGES, data, dest, tag, complete))
+
+    def recv(self, source, tag=0, *, mask=None):
+        """Receive from rank `source`, or from `ANY`, as `Endpoint.recv` does."""
+        if not self.usable():
+            return self._detour(self.recv, source, tag, mask=mask)
+        return self.renumbered(self._group.receive(MESSAGES, RETURN_DATA, None, source, tag, mask))
+
+    def recv_message(self, source, tag=0, *, mask=None):
+        """Like `recv`, with the tag and the sender's rank: `Message(data, tag, source)`."""
+        if not self.usable():
+            return self._detour(self.recv_message, source, tag, mask=mask)
+        return self.renumbered(
+            self._group.receive(MESSAGES, RETURN_MESSAGE, None, source, tag, mask)
+        )
+
+    def recv_into(self, buffer, source, tag=0, *, mask=None):
+        """Fill `buffer` from rank `source`, or from `ANY`, as `Endpoint.recv_into` does."""
+        if not self.usable():
+            return self._detour(self.recv_into, buffer, source, tag, mask=mask)
+        return self.renumbered(
+            self._group.receive(MESSAGES, FILL_BUFFER, buffer, source, tag, mask)
+        )
+
+    def probe(self, source, tag=0, *, mask=None):
+        """The `Status` of the message that `recv` would take, or None. It consumes nothing."""
+        if not self.usable():
+            return self._detour(self.probe, source, tag, mask=mask)
+        return probe(self._group.mailbox(MESSAGES, source), tag, mask)
+
+    def sendrecv(self, data, dest, source, tag=0, *, out=None):
+        """Send and receive at once. Gives what was received, or `out`, which may be `data`.
+
+        A `dest` or `source` of None skips that half. Cancelling cancels both.
+        """
+        if not self.usable():
+            return self._detour(self.sendrecv, data, dest, source, tag, out=out)
+        if out is not None and dest is not None and source is not None:
+            data = apart_from(data, out)
+        return self.renumbered(start_exchange(self._group, data, dest, source, tag, out))
+
+    def allreduce(self, x, op="sum", *, out=None):
+        """Reduce every rank's `x`, element by element. All ranks get the same bits.
+
+        Gives an array like `x`, or `out`, which may be `x`; for a scalar, a scalar.
+        Cancelling any collective aborts it, and the later ones, on every rank.
+        """
+        if not self.usable():
+            return self._detour(self.allreduce, x, op, out=out)
+        cdef Group group = self._group
+        cdef Arithmetic arithmetic = Arithmetic.__new__(Arithmetic, x, op)
+        cdef Reduction reduction = arithmetic.reduction
+        arithmetic.aim(out, arithmetic.array)
+        if group.board is None:
+            return group.start(self._plans.allreduce(arithmetic), "allreduce")
+        cdef BoardAllreduce operation = new_board_allreduce(
+            group.board, reduction, arithmetic.source, arithmetic.target,
+            group.size if reduction.averages else 1,
+        )
+        operation.arithmetic = arithmetic
+        operation.signature.op = reduction.op_code
+        operation.signature.type = reduction.type_code
+        operation.signature.count = arithmetic.source.nbytes // reduction.itemsize
+        return group.start_on_board(operation, KIND_ALLREDUCE)
+
+    def barrier(self):
+        """Wait until every rank has called it."""
+        if not self.usable():
+            return self._detour(self.barrier)
+        if self._group.board is None:
+            return self._group.start(self._plans.barrier(), "barrier")
+        cdef BoardOperation operation = BoardOperation.__new__(BoardOperation)
+        operation.rounds = 1
+        return self._group.start_on_board(operation, KIND_BARRIER)

@@ -1,0 +1,244 @@
+# The engine's side of a communicator: routes to its ranks, and its collectives in call order.
+
+# The wire's codes for signatures: append only.
+COLLECTIVES = (
+    "collective", "allreduce", "barrier", "reduce", "reduce_scatter", "scan", "broadcast",
+    "allgather", "gather", "scatter", "alltoall", "split", "connect",
+)
+
+cdef enum:
+    KIND_ALLREDUCE = 1
+    KIND_BARRIER = 2
+
+cpdef enum Lane:
+    MESSAGES = 0
+    COLLECTIVE = 1
+    NOTICES = 2
+
+
+@cython.final
+cdef class Route:
+    cdef Channel channel
+    cdef uint32_t first_context  # at the peer, which has one for each lane
+    cdef object departure  # the error for receives, once the peer has closed this communicator
+
+
+@cython.final
+cdef class Steps(Routine):
+    """A collective that is a coroutine."""
+
+    cdef Group group
+
+    cdef int conclude(self, State state, outcome) except -1:
+        self.coroutine = None
+        return self.group.conclude(self, state, outcome)
+
+
+@cython.final
+cdef class Group:
+    """Collectives run one at a time. From the number `doomed_from` on, they fail.
+
+    `supervisor` has `route(rank)`, `mismatch(first, second)`, `error_for(number)`,
+    `on_failure(number, error)`, `on_cancel(number)` and `on_deadline(number)`.
+    """
+
+    cdef Engine engine
+    cdef readonly object supervisor
+    cdef readonly int rank, size
+    cdef readonly tuple contexts
+    cdef list routes
+    cdef public Board board  # only if it has every rank
+    cdef public bint closed
+    cdef bint reproducible
+
+    cdef Queue collectives
+    cdef readonly uint64_t next_number
+    cdef public uint64_t doomed_from
+    cdef Operation running
+    cdef bint advancing
+    cdef uint64_t started, timeout
+    cdef object timer
+    cdef object on_idle
+
+    def __cinit__(self, Engine engine not None, supervisor, int rank, int size, tuple contexts):
+        self.engine = engine
+        self.supervisor = supervisor
+        self.rank = rank
+        self.size = size
+        self.contexts = contexts
+        self.routes = [None] * size
+        self.reproducible = engine.options.reproducible
+        self.collectives = Queue.__new__(Queue)
+        self.doomed_from = UINT64_MAX
+        timeout = engine.options.timeout
+        self.timeout = UINT64_MAX if timeout is None else int(min(timeout * 1e9, 1e18))
+
+    # Messages.
+
+    cpdef int check_rank(self, rank, str role) except -1:
+        try:
+            index = PyNumber_Index(rank)
+        except TypeError:
+            raise TypeError(f"{role} must be a rank, not {rank!r}") from None
+        if not 0 <= index < self.size:
+            raise ValueError(f"{role} is {index}, and the ranks are 0 to {self.size - 1}")
+        return index
+
+    cdef inline Route route(self, int rank):
+        cdef Route route = <Route>self.routes[rank]
+        if route is None:
+            route = Route.__new__(Route)
+            route.channel, route.first_context = self.supervisor.route(rank)
+            self.routes[rank] = route
+        return route
+
+    cdef Mailbox mailbox(self, Lane lane, source):
+        cdef Context context = <Context>self.contexts[lane]
+        if context.error is not None or source is ANY:
+            return context.anyone
+        return self.route(self.check_rank(source, "source")).channel.mailbox_for(context.number)
+
+    cpdef Request send(self, Lane lane, data, dest, tag, complete=LOCAL):
+        cdef Route route = self.route(self.check_rank(dest, "dest"))
+        return start_send(route.channel, route.first_context + lane, data, tag, complete)
+
+    cdef Request receive(self, Lane lane, Style style, buffer, source, tag, mask):
+        cdef Mailbox mailbox = self.mailbox(lane, source)
+        cdef Request request = start_receive(mailbox, style, buffer, tag, mask)
+        if mailbox.channel is not None and lane == MESSAGES:
+            departure = (<Route>self.routes[source]).departure
+            if departure is not None:
+                mailbox.fail_receives(departure)
+        return request
+
+    def recv_message(self, Lane lane, source, tag):
+        return self.receive(lane, RETURN_MESSAGE, None, source, tag, None)
+
+    def recv(self, Lane lane, source, tag):
+        return self.receive(lane, RETURN_DATA, None, source, tag, None)
+
+    def recv_into(self, Lane lane, buffer, source, tag):
+        return self.receive(lane, FILL_BUFFER, buffer, source, tag, None)
+
+    def end_receives_from(self, int rank, error):
+        """No more messages will come from `rank`. Those that have come can still be read."""
+        self.route(rank).departure = error
+        self.mailbox(MESSAGES, rank).fail_receives(error)
+
+    def busy_channels(self):
+        """The channels on which a message of this communicator has not left yet."""
+        cdef Route route
+        cdef Send send
+        return [
+            route.channel for route in self.routes if route is not None and any([
+                send.context == route.first_context + MESSAGES and send.stage < LEFT
+                for send in route.channel.unfinished_sends()
+            ])
+        ]
+
+    def pause(self):
+        """A finished request. Awaiting it lets other tasks run, if it is their turn."""
+        return new_request(self.engine, None)
+
+    # Collectives.
+
+    @property
+    def current_number(self):
+        """The collective that is under way, or else the next."""
+        return self.next_number if self.collectives.first is None else self.collectives.first.order
+
+    def start(self, coroutine, str name):
+        cdef Steps steps = Steps.__new__(Steps)
+        steps.group = self
+        steps.coroutine = coroutine
+        steps.label = name
+        return self.enqueue(steps)
+
+    cdef Request start_on_board(self, BoardOperation operation, uint8_t kind):
+        operation.board = self.board
+        operation.is_collective = True
+        operation.signature.kind = kind
+        operation.signature.flags = self.reproducible
+        return self.enqueue(operation)
+
+    cdef Request enqueue(self, Operation operation):
+        operation.engine = self.engine
+        operation.order = self.next_number
+        self.next_number += 1
+        cdef Request request = new_request(self.engine, operation)
+        self.collectives.append(operation)
+        if operation.order >= self.doomed_from:
+            self.fail_doomed()
+        else:
+            self.advance()
+        return request
+
+    cdef int advance(self) except -1:
+        if self.advancing:
+            return 0
+        self.advancing = True
+        try:
+            while self.running is None and self.collectives.first is not None:
+                self.running = <Operation>self.collectives.first
+                if self.timeout != UINT64_MAX:
+                    self.started = aio_now()
+                    if self.timer is None:
+                        self.timer = self.engine.loop.call_later(self.timeout / 1e9, self.on_timer)
+                self.running.run()
+        finally:
+            self.advancing = False
+        return 0
+
+    cdef int conclude(self, Operation operation, State state, outcome) except -1:
+        operation.leave()
+        if state == FAILED:
+            outcome = self.supervisor.on_failure(operation.order, outcome)
+        elif state == CANCELLED:
+            self.supervisor.on_cancel(operation.order)
+        operation.settle(state, outcome)
+        if operation is self.running:
+            self.running = None
+        if self.collectives.first is not None:
+            return self.advance()
+        if self.on_idle is not None and not self.on_idle.done():
+            self.on_idle.set_result(None)
+        return 0
+
+    def idle(self):
+        """A future that is done once no collective is under way."""
+        self.on_idle = self.engine.loop.create_future()
+        if self.collectives.first is None:
+            self.on_idle.set_result(None)
+        return self.on_idle
+
+    def fail_doomed(self):
+        cdef Operation operation
+        cdef bint was_advancing = self.advancing
+        self.advancing = True
+        try:
+            # Newest first, so that none gets its turn.
+            for operation in reversed(self.collectives.entries()):
+                if operation.order < self.doomed_from or operation.queue is None:
+                    continue
+                error = self.supervisor.error_for(operation.order)
+                if isinstance(operation, Steps):
+                    operation.interrupt(error)
+                else:
+                    (<BoardOperation>operation).end(FAILED, error)
+        finally:
+            self.advancing = was_advancing
+
+    def on_timer(self):
+        self.timer = None
+        if self.running is None or self.engine.forked:
+            return
+        cdef uint64_t elapsed = aio_now() - self.started
+        if elapsed >= self.timeout:
+            self.supervisor.on_deadline(self.running.order)
+        else:
+            self.timer = self.engine.loop.call_later((self.timeout - elapsed) / 1e9, self.on_timer)
+
+    def stop_timer(self):
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None

@@ -1,0 +1,1 @@
+"""Communicators: how ranks meet, run collectives, and go on after a failure."""

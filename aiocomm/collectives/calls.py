@@ -1,0 +1,133 @@
+"""The collectives as users call them: each checks its arguments, then starts its plan."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from aiocomm._fast import Arithmetic, CommunicatorBase, Parcel, Request
+from aiocomm.collectives.plans import Plans
+from aiocomm.collectives.unpacking import Unpacking
+from aiocomm.errors import StateError
+
+_Self = TypeVar("_Self", bound="Collectives")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def when_usable(
+    method: Callable[Concatenate[_Self, _P], _T],
+) -> Callable[Concatenate[_Self, _P], _T]:
+    @functools.wraps(method)
+    def checked(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if self._is_usable():
+            return method(self, *args, **kwargs)
+        result: _T = self._detour(checked, self, *args, **kwargs)
+        return result
+
+    return checked
+
+
+class Collectives(CommunicatorBase):
+    """The compiled base has messages, `allreduce` and `barrier`."""
+
+    _rank: int
+    _world_size: int
+    _plans: Plans
+
+    @when_usable
+    def reduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Request[Any]:
+        """Like `allreduce`, with the result on `root` alone, and None elsewhere."""
+        root = self._group.check_rank(root, "root")
+        arithmetic = Arithmetic(x, op)
+        if self._rank == root:
+            arithmetic.aim(out, arithmetic.array)
+        return self._group.start(self._plans.reduce(arithmetic, root), "reduce")
+
+    @when_usable
+    def reduce_scatter(self, x: Any, op: str = "sum", *, out: Any = None) -> Request[Any]:
+        """Reduce, and give this rank its part of axis 0, split as `numpy.array_split` does."""
+        arithmetic = Arithmetic(x, op)
+        array = arithmetic.array
+        if array.ndim == 0:
+            raise ValueError("reduce_scatter splits axis 0, which a scalar does not have")
+        each, extra = divmod(len(array), self._world_size)
+        edges = [rank * each + min(rank, extra) for rank in range(self._world_size + 1)]
+        arithmetic.aim(out, array[edges[self._rank] : edges[self._rank + 1]])
+        row = array.nbytes // (len(array) or 1)
+        bounds = [(start * row, (end - start) * row) for start, end in itertools.pairwise(edges)]
+        return self._group.start(self._plans.reduce_scatter(arithmetic, bounds), "reduce_scatter")
+
+    @when_usable
+    def scan(self, x: Any, op: str = "sum", *, out: Any = None) -> Request[Any]:
+        """Reduce the `x` of ranks 0 up to and including this one."""
+        arithmetic = Arithmetic(x, op)
+        arithmetic.aim(out, arithmetic.array)
+        return self._group.start(self._plans.scan(arithmetic), "scan")
+
+    @when_usable
+    def broadcast(self, data: Any = None, root: int = 0, *, out: Any = None) -> Request[Any]:
+        """Give every rank `root`'s data, of any sendable kind. Other ranks' `data` is ignored.
+
+        The root gets its own object back. With `out`, it may leave `data` out to send `out`.
+        """
+        root = self._group.check_rank(root, "root")
+        parcel = None
+        if self._rank == root:
+            if data is None or data is out:
+                data, out = out, None
+            parcel = self._parcel(data)
+        plan = self._plans.broadcast(data, parcel, root, Unpacking(out))
+        return self._group.start(plan, "broadcast")
+
+    @when_usable
+    def allgather(self, data: Any, *, out: Any = None) -> Request[Any]:
+        """Give every rank's data as a list by rank, or `out` filled with it in rank order."""
+        return self._group.start(
+            self._plans.allgather(self._parcel(data), Unpacking(out)), "allgather"
+        )
+
+    @when_usable
+    def gather(self, data: Any, root: int = 0, *, out: Any = None) -> Request[Any]:
+        """Like `allgather`, with the result on `root` alone, and None elsewhere."""
+        root = self._group.check_rank(root, "root")
+        unpacking = Unpacking(out if self._rank == root else None)
+        return self._group.start(self._plans.gather(self._parcel(data), root, unpacking), "gather")
+
+    @when_usable
+    def scatter(self, items: Any = None, root: int = 0, *, out: Any = None) -> Request[Any]:
+        """Give rank r the root's `items[r]`. Other ranks' `items` is ignored."""
+        root = self._group.check_rank(root, "root")
+        parcels = self._parcels(items) if self._rank == root else [None] * self._world_size
+        return self._group.start(self._plans.scatter(parcels, root, Unpacking(out)), "scatter")
+
+    @when_usable
+    def alltoall(self, items: Any, *, out: Any = None) -> Request[Any]:
+        """Send `items[r]` to rank r. Gives a list by rank, or `out` filled in rank order."""
+        return self._group.start(
+            self._plans.alltoall(self._parcels(items), Unpacking(out)), "alltoall"
+        )
+
+    def _parcel(self, data: Any) -> Parcel:
+        return Parcel(data, self._engine.budget.max_message_bytes)
+
+    def _parcels(self, items: Any) -> list[Parcel]:
+        if isinstance(items, Mapping | str | bytes | set) or not hasattr(items, "__len__"):
+            raise TypeError(f"items must be a list or an array, not a {type(items).__name__}")
+        if len(items) != self._world_size:
+            raise ValueError(
+                f"items must have one entry for each of the {self._world_size} ranks, not "
+                f"{len(items)}; numpy.array_split cuts an array into that many"
+            )
+        return [self._parcel(items[rank]) for rank in range(self._world_size)]
+
+    def _detour(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `method` on the loop's thread, or say why it cannot run."""
+        if self._group is None:
+            raise StateError("the communicator is not connected; use `async with`")
+        self._engine.check_usable()
+        if self._group.closed:
+            raise StateError("the communicator is closed")
+        return self._engine.call_on_thread(method, args, kwargs)

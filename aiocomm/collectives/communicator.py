@@ -1,0 +1,291 @@
+"""The communicator: how a group of ranks connects, makes new groups, and closes."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import operator
+from types import TracebackType
+from typing import Any, Self
+
+from aiocomm._fast import Request
+from aiocomm.address import Address, AddressLike
+from aiocomm.collectives.calls import Collectives, when_usable
+from aiocomm.collectives.hosts import arrange_hosts
+from aiocomm.collectives.job import Job
+from aiocomm.collectives.meeting import MAX_WORLD_SIZE, Card, Venue, machine_key, meet
+from aiocomm.collectives.membership import Lanes, Membership
+from aiocomm.collectives.plans import Plans
+from aiocomm.collectives.unpacking import Unpacking
+from aiocomm.collectives.world import GroupWire, World
+from aiocomm.core.endpoint import Endpoint
+from aiocomm.core.worker import Worker
+from aiocomm.errors import AbortedError, ConfigError, NotSupportedError, PeerFailedError, StateError
+
+
+class Communicator(Collectives):
+    """Rank `rank` of `world_size`. The constructor validates; `async with` connects.
+
+    `address` is a `unique_id()`, or a `"host:port"` at which rank 0 hosts the meeting. A world of
+    one needs none. Every rank must call the same collectives in the same order.
+    """
+
+    def __init__(
+        self, rank: int, world_size: int, address: AddressLike | None = None, **options: Any
+    ) -> None:
+        rank, world_size = _check_place(rank, world_size)
+        self._venue = None if address is None else Venue.parse(address)
+        worker = Worker(**options)
+        if self._venue is not None and self._venue.secret and worker.get_option("token") is None:
+            worker.set_option("token", self._venue.secret)
+        self._prepare(Job(worker, rank, world_size), rank, world_size, None)
+
+    def _prepare(
+        self, job: Job, rank: int, world_size: int, parent_ranks: list[int] | None
+    ) -> None:
+        self._job = job
+        self._engine = job.worker._engine
+        self._rank = rank
+        self._world_size = world_size
+        self._parent_ranks = parent_ranks
+        self._entered = False
+        self._shrinks = itertools.count()
+
+    def __repr__(self) -> str:
+        return f"<Communicator, rank {self._rank} of {self._world_size}>"
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._world_size > 1
+
+    @property
+    def worker(self) -> Worker:
+        """The worker that this communicator shares with those made from it."""
+        return self._job.worker
+
+    @property
+    def parent_ranks(self) -> list[int] | None:
+        """After `split` or `shrink`, what each rank was in the parent."""
+        return None if self._parent_ranks is None else list(self._parent_ranks)
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among the communicator's ranks on this machine."""
+        if self._group is None:
+            raise StateError("local_rank is known once the communicator is connected")
+        machines = [card.machine for card in self._cards()]
+        return machines[: self._rank].count(machines[self._rank])
+
+    @property
+    def failed_ranks(self) -> frozenset[int]:
+        """The ranks that this one knows to have failed."""
+        return frozenset() if self._group is None else frozenset(self._membership.failed)
+
+    @when_usable
+    def endpoint(self, rank: int) -> Endpoint:
+        """The connection to `rank`. Its messages are apart from the communicator's."""
+        return self._membership.endpoint(self._group.check_rank(rank, "rank"))
+
+    # New communicators.
+
+    @when_usable
+    def split(self, color: int | None, key: int = 0) -> Request[Communicator | None]:
+        """A collective that makes a communicator of the ranks with each `color`, ordered by `key`.
+
+        A `color` of None gives None. The new one outlives its parent, and must be closed too.
+        """
+        choice = [None if color is None else operator.index(color), operator.index(key)]
+        self._parcel(choice)
+        return self._group.start(self._split(*choice), "split")
+
+    @when_usable
+    def shrink(self) -> Request[Communicator]:
+        """Agree with the other living ranks on a new communicator, renumbered in order.
+
+        It leaves out ranks that are dead, or absent past `timeout`; those get `AbortedError`, as
+        does a minority of the ranks not proven dead. This communicator's collectives are aborted.
+        """
+        self._membership.abort("is shrinking the communicator")
+        return self._engine.run(self._shrink(), "shrink")
+
+    async def _split(self, color: int | None, key: int) -> Communicator | None:
+        with Lanes.open(self._job, self._membership.members) as lanes:
+            parcel = self._parcel([color, key, lanes.first])
+            choices = await self._plans.allgather(parcel, Unpacking(None), "split")
+            if color is None:
+                return None
+            alike = [rank for rank, choice in enumerate(choices) if choice[0] == color]
+            alike.sort(key=lambda rank: choices[rank][1])
+            child = self._child(lanes, {rank: choices[rank][2] for rank in alike})
+        try:
+            await child._connect()
+        except BaseException:
+            child._leave()
+            raise
+        return child
+
+    async def _shrink(self) -> Communicator:
+        with Lanes.open(self._job, self._membership.members) as lanes:
+            roster = await self._membership.agreement(next(self._shrinks)).run(lanes.first)
+            child = self._child(lanes, roster)
+        try:
+            try:
+                await child._connect()
+                return child
+            except (PeerFailedError, AbortedError, TimeoutError):
+                # A rank was lost after the agreement. The others shrink the child too: here, or
+                # when their next collective fails.
+                grandchild = await child.shrink()
+        except BaseException:
+            child._leave()
+            raise
+        child._leave()
+        grandchild._parent_ranks = [list(roster)[rank] for rank in grandchild._parent_ranks or ()]
+        return grandchild
+
+    def _child(self, lanes: Lanes, first_contexts: dict[int, int]) -> Communicator:
+        parent_ranks = list(first_contexts)
+        child = Communicator.__new__(Communicator)
+        child._prepare(self._job, parent_ranks.index(self._rank), len(parent_ranks), parent_ranks)
+        child._entered = True
+        members = [self._membership.members[rank] for rank in parent_ranks]
+        child._join(lanes, members, list(first_contexts.values()))
+        return child
+
+    # Opening and closing.
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            if self._group is None or self._group.closed:
+                raise StateError("this communicator was used already; make a new one")
+            return self
+        self._entered = True
+        try:
+            await self._meet()
+            await self._connect()
+        except BaseException:
+            await self._shut_down(in_order=False)
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if not self._engine.forked:
+            await self._shut_down(in_order=kind is None)
+
+    async def close(self) -> None:
+        """Let this rank's collectives and sends finish, within `close_timeout`, and leave.
+
+        It is no barrier. If it is cancelled, what is left is aborted.
+        """
+        await self._shut_down(in_order=True)
+
+    @when_usable
+    def abort(self) -> None:
+        """Fail the collectives, now and later, on every rank. Messages and `shrink` still work."""
+        self._membership.abort("called abort()")
+
+    async def _meet(self) -> None:
+        job, worker = self._job, self._job.worker
+        if "messages" not in worker.get_option("capabilities"):
+            raise NotSupportedError('a communicator needs the capability "messages"')
+        if job.size > 1 and self._venue is None:
+            raise ConfigError("several ranks need an address to meet at; see aiocomm.unique_id()")
+        await worker.start()
+        everyone = list(range(job.size))
+        with Lanes.open(job, everyone) as lanes:
+
+            def make_card(address: Address) -> Card:
+                job.answer_calls()
+                return Card(
+                    str(address), machine_key(), worker.get_option("shared_memory"), lanes.first
+                )
+
+            if self._venue is None or (job.size == 1 and self._venue.secret is None):
+                job.cards = [Card("", "", False, lanes.first)]
+            else:
+                job.cards = await meet(worker, self._venue, job.rank, job.size, make_card)
+            self._join(lanes, everyone, [card.first_context for card in job.cards])
+
+    def _join(self, lanes: Lanes, members: list[int], first_contexts: list[int]) -> None:
+        membership = self._membership = Membership(self._job, lanes, members, first_contexts)
+        self._group = membership.group
+        self._renumber = membership.renumber
+        self._world = World(
+            GroupWire(self._group), self._rank, self._world_size, membership.mismatch
+        )
+        self._plans = Plans(
+            self._world,
+            self.worker.get_option("reproducible"),
+            self._engine.budget.max_message_bytes,
+        )
+        membership.start()
+
+    def _cards(self) -> list[Card]:
+        return [self._job.cards[member] for member in self._membership.members]
+
+    def _connect(self) -> Request[None]:
+        async def connect() -> None:
+            for endpoint in [self._membership.endpoint(rank) for rank in self._membership.watched]:
+                await endpoint.ready()
+            await arrange_hosts(
+                self._world, self._group, self._cards(), self._plans.sign("connect")
+            )
+
+        return self._group.start(connect(), "connect")
+
+    async def _shut_down(self, in_order: bool) -> None:
+        self._entered = True
+        if self._group is not None:
+            self._engine.check_loop()
+            if self._group.closed:
+                return
+            self._group.closed = True
+        finished = False
+        try:
+            if in_order and self._group is not None:
+                await self._finish_work()
+            finished = in_order
+        finally:
+            is_last = all(each.group is self._group for each in self._job.memberships)
+            if self._group is not None:
+                # A job's last communicator that ends badly just vanishes, which is a failure.
+                self._leave(announce=finished or not is_last)
+            if is_last:
+                await self.worker._shut_down(in_order=finished)
+
+    async def _finish_work(self) -> None:
+        timeout = self.worker.get_option("close_timeout")
+        try:
+            async with asyncio.timeout(timeout):
+                await self._group.idle()
+                for channel in self._group.busy_channels():
+                    await channel.sends_left()
+        except TimeoutError:
+            raise TimeoutError(
+                f"rank {self._rank} still had collectives or sends under way after {timeout:g} s, "
+                "so they were aborted; await them before closing, or raise close_timeout"
+            ) from None
+
+    def _leave(self, announce: bool = True) -> None:
+        self._group.closed = True
+        self._membership.leave(announce)
+        self._world.release()
+
+
+def _check_place(rank: int, world_size: int) -> tuple[int, int]:
+    rank, world_size = operator.index(rank), operator.index(world_size)
+    if not 1 <= world_size <= MAX_WORLD_SIZE:
+        raise ConfigError(f"world_size must be from 1 to {MAX_WORLD_SIZE}, not {world_size}")
+    if not 0 <= rank < world_size:
+        raise ConfigError(f"rank must be from 0 to {world_size - 1}, not {rank}")
+    return rank, world_size

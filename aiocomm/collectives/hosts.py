@@ -1,0 +1,113 @@
+"""Finding which ranks share a host, and giving each host's ranks their board."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from aiocomm._fast import MAX_BOARD_RANKS, Board, Group, Segment, board_memory_size
+from aiocomm.collectives.meeting import Card
+from aiocomm.collectives.team import Team
+from aiocomm.collectives.world import World
+from aiocomm.transports import UnavailableError, handover
+from aiocomm.transports.forking import close_in_forked_child
+
+log = logging.getLogger("aiocomm.communicator")
+
+
+async def arrange_hosts(world: World, group: Group, cards: list[Card], signature: bytes) -> None:
+    """A host whose ranks cannot share memory after all counts as so many hosts of one."""
+    hosts = _by_machine(cards)
+    host = world.team(next(host for host in hosts if world.rank in host))
+    board = None
+    if host.size > 1:
+        board = await (_make_board if host.rank == 0 else _join_board)(host, group)
+    try:
+        troubled = await world.check(signature, b"!" if host.size > 1 and board is None else b"")
+    except BaseException:
+        if board is not None:
+            board.close()
+        raise
+    if board is not None and any(troubled[rank] for rank in host.members):
+        board.close()
+        board = None
+    working = []
+    for members in hosts:
+        shares = not any(troubled[rank] for rank in members)
+        working += [members] if shares else [[rank] for rank in members]
+    world.arrange(sorted(working), board)
+    group.board = world.whole_board
+
+
+def _by_machine(cards: list[Card]) -> list[list[int]]:
+    machines: dict[object, list[int]] = {}
+    for rank, card in enumerate(cards):
+        machines.setdefault(card.machine if card.shares_memory else rank, []).append(rank)
+    return [
+        ranks[start : start + MAX_BOARD_RANKS]
+        for ranks in machines.values()
+        for start in range(0, len(ranks), MAX_BOARD_RANKS)
+    ]
+
+
+async def _make_board(host: Team, group: Group) -> Board | None:
+    size = board_memory_size(host.size)
+    descriptors: list[int] = []  # the memory, then a bell for each rank
+    try:
+        memory = None
+        with _falling_back():
+            descriptors.append(handover.create_memory(size))
+            for _ in range(host.size):
+                descriptors.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+            memory = Segment(descriptors[0], size)
+        # One rank at a time, since descriptors in flight count towards the user's limit.
+        for member in range(1, host.size):
+            terms = await host.recv(member)
+            with contextlib.ExitStack() as stack:
+                if memory is not None:
+                    with _falling_back():
+                        stack.enter_context(handover.deliver(terms, descriptors))
+                await host.swap(None, member)
+        return None if memory is None else _open(group, memory, 0, descriptors)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+async def _join_board(host: Team, group: Group) -> Board | None:
+    descriptors: list[int] = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: [os.close(descriptor) for descriptor in descriptors])
+        hatch, memory = None, None
+        terms: Any = None
+        with _falling_back():
+            hatch = stack.enter_context(contextlib.closing(handover.Hatch()))
+            terms = hatch.terms
+        await host.send(terms, 0)
+        await host.recv(0)
+        if hatch is not None:
+            with _falling_back():
+                connection, descriptors = hatch.collect(1 + host.size)
+                with connection:
+                    handover.peer_process(connection)
+                memory = handover.map_memory(descriptors[0], board_memory_size(host.size))
+        await host.send(None, 0)
+        return None if memory is None else _open(group, memory, host.rank, descriptors)
+
+
+def _open(group: Group, memory: Segment, rank: int, descriptors: list[int]) -> Board:
+    """Moves the bells out of `descriptors`."""
+    board = Board(group, memory, rank, descriptors[1:])
+    del descriptors[1:]
+    return close_in_forked_child(board)
+
+
+@contextlib.contextmanager
+def _falling_back() -> Iterator[None]:
+    try:
+        yield
+    except (UnavailableError, OSError) as error:
+        log.warning("collectives on this host will use messages, not shared memory: %s", error)

@@ -1,0 +1,136 @@
+"""The connections between a job's ranks, which all of its communicators share."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+from typing import TYPE_CHECKING
+
+from aiocomm._fast import Channel
+from aiocomm.address import Address
+from aiocomm.collectives.meeting import Card
+from aiocomm.core.dialer import Dial, RankCall
+from aiocomm.core.endpoint import Endpoint
+from aiocomm.core.listener import RefusalError
+from aiocomm.core.records import Peer
+from aiocomm.core.worker import Worker
+from aiocomm.errors import PeerFailedError
+from aiocomm.transports import sockets
+from aiocomm.transports.shm import link_to_self
+
+if TYPE_CHECKING:
+    from aiocomm.collectives.membership import Membership
+
+_PROBE_SECONDS = 2.0
+
+
+class Job:
+    """Two ranks have one connection, made when either first needs it."""
+
+    def __init__(self, worker: Worker, rank: int, size: int) -> None:
+        self.worker = worker
+        self.rank = rank
+        self.size = size
+        self.cards: list[Card] = []
+        self.endpoints: dict[int, Endpoint] = {}
+        self.failures: dict[int, str] = {}
+        """What is known of each rank that has failed."""
+        self.memberships: list[Membership] = []
+        self._dialled: set[int] = set()
+        self._endings: collections.deque[tuple[int, BaseException]] = collections.deque()
+
+    def answer_calls(self) -> None:
+        """Take other ranks' connections, which may come before this rank has left the meeting."""
+        assert self.worker._listener is not None
+        self.worker._listener.on_rank_call = self._on_call
+
+    def channels(self) -> list[Channel]:
+        return [endpoint._channel for endpoint in self.endpoints.values()]
+
+    def endpoint(self, rank: int) -> Endpoint:
+        endpoint = self.endpoints.get(rank)
+        if endpoint is not None:
+            return endpoint
+        endpoint = self._new_endpoint(rank)
+        if rank == self.rank:
+            self._connect_to_self(endpoint)
+        elif rank in self.failures:
+            self._cut_off(rank)
+        else:
+            self._dialled.add(rank)
+            # No deadline: a rank that is busy is not dead, and a dead one refuses.
+            address = Address.parse(self.cards[rank].address)
+            Dial(endpoint, address, RankCall(self.rank, rank)).start(None)
+        return endpoint
+
+    def record_failure(self, rank: int, reason: str) -> None:
+        if rank in self.failures:
+            return
+        self.failures[rank] = reason
+        for membership in list(self.memberships):
+            membership.on_job_failure(rank)
+        # A working connection finds out for itself, after handing over what was sent on it.
+        if rank in self.endpoints and not self.endpoints[rank]._settled.is_set():
+            self._cut_off(rank)
+
+    def catch_up(self) -> None:
+        """Act on all the news that has come, in the order that it was sent.
+
+        A rank that fails because another did has said so first, and must not get the blame.
+        """
+        for membership in list(self.memberships):
+            membership.notices.read()
+        while self._endings and not self.worker._is_closing:
+            rank, error = self._endings.popleft()
+            self.record_failure(rank, str(error).removeprefix(f"rank {rank} failed: "))
+
+    async def is_proven_dead(self, rank: int) -> bool:
+        """Its host says that nothing listens where it did. Silence proves nothing."""
+        address = Address.parse(self.cards[rank].address)
+        try:
+            for target in await sockets.resolve(address.host, address.port):
+                try:
+                    (await sockets.connect(target, _PROBE_SECONDS)).close()
+                except ConnectionRefusedError:
+                    continue
+                return False
+        except OSError:
+            return False
+        return True
+
+    def _new_endpoint(self, rank: int) -> Endpoint:
+        endpoint = self.endpoints[rank] = Endpoint(self.worker, f"rank {rank}")
+        endpoint._channel.job_rank = rank
+        endpoint._on_peer_gone = self._on_peer_gone
+        return endpoint
+
+    def _connect_to_self(self, endpoint: Endpoint) -> None:
+        options = self.worker._options
+        endpoint.peer = Peer(
+            self.worker.uid, self.worker.host_id, capabilities=options.capabilities
+        )
+        endpoint._establish(link_to_self(options.segment_size), endpoint._channel.open_window())
+
+    def _cut_off(self, rank: int) -> None:
+        error = PeerFailedError(f"rank {rank} failed: {self.failures[rank]}", rank)
+        self.endpoints[rank]._channel.link.fail(error)
+
+    def _on_call(self, rank: int) -> Endpoint:
+        if not 0 <= rank < self.size or rank == self.rank or rank in self.failures:
+            raise RefusalError("not a living rank of this job")
+        endpoint = self.endpoints.get(rank)
+        if endpoint is None:
+            return self._new_endpoint(rank)
+        # When two ranks dial each other at once, the lower one's connection wins.
+        if endpoint._settled.is_set() or (rank in self._dialled and self.rank < rank):
+            raise RefusalError("crossed")
+        endpoint._stop_handshake()
+        return endpoint
+
+    def _on_peer_gone(self, endpoint: Endpoint, error: BaseException) -> None:
+        rank = endpoint._channel.job_rank
+        assert rank is not None
+        if rank != self.rank:
+            # Later: this runs inside the link, which must not be polled again from there.
+            self._endings.append((rank, error))
+            asyncio.get_running_loop().call_soon(self.catch_up)

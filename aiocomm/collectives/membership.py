@@ -1,0 +1,286 @@
+"""One rank's knowledge of a communicator's health, and how that knowledge spreads.
+
+Each rank keeps connections to a few others, at distances of powers of two, and passes on
+whatever is news to it. So word of a failure reaches everyone without depending on any one rank.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiocomm._fast import Channel, Context, Group, Lane
+from aiocomm.collectives import signature
+from aiocomm.collectives.agreement import Agreement
+from aiocomm.collectives.job import Job
+from aiocomm.collectives.meeting import list_ranks
+from aiocomm.collectives.notices import Notices
+from aiocomm.core.endpoint import Endpoint
+from aiocomm.errors import AbortedError, EndpointClosedError, MismatchError, PeerFailedError
+
+log = logging.getLogger("aiocomm.communicator")
+
+_ROLL_CALL_SECONDS = 0.5
+_LONGEST_REASON = 1000
+
+
+@dataclass
+class Lanes:
+    """The contexts of a communicator to be. They are open before anyone is told of them."""
+
+    ranks: dict[int, int]  # by rank in the job; a superset until the members are known
+    contexts: tuple[Context, ...]
+    is_used: bool = False
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, job: Job, candidates: list[int]) -> Iterator[Lanes]:
+        """They are retired at the end of the block, unless a `Membership` has taken them."""
+        ranks = {member: rank for rank, member in enumerate(candidates)}
+        lanes = cls(ranks, tuple(job.worker._engine.open_context(ranks) for _ in Lane.__members__))
+        try:
+            yield lanes
+        finally:
+            if not lanes.is_used:
+                lanes.retire(job)
+
+    @property
+    def first(self) -> int:
+        return self.contexts[0].number
+
+    def retire(self, job: Job) -> None:
+        for context in self.contexts:
+            context.retire(EndpointClosedError("the communicator was closed here"), job.channels())
+
+
+@dataclass(frozen=True)
+class _Doom:
+    """Why collectives fail from `number` on."""
+
+    number: int
+    kind: str  # abort, mismatch, timeout or failure
+    reason: str
+    rank: int | None = None
+
+
+@dataclass
+class _RollCall:
+    number: int
+    timer: asyncio.TimerHandle
+    answers: dict[int, bool] = field(default_factory=dict)
+
+
+class Membership:
+    def __init__(
+        self, job: Job, lanes: Lanes, members: list[int], first_contexts: list[int]
+    ) -> None:
+        self.job = job
+        self.members = members
+        self.rank = members.index(job.rank)
+        self.size = len(members)
+        self.failed: set[int] = set()
+        self.left: set[int] = set()
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
+        steps = [sign << bit for bit in range((self.size - 1).bit_length()) for sign in (1, -1)]
+        self.watched = sorted({(self.rank + step) % self.size for step in steps})
+        lanes.is_used = True
+        lanes.ranks.clear()
+        lanes.ranks.update({member: rank for rank, member in enumerate(members)})
+        self.group = Group(job.worker._engine, self, self.rank, self.size, lanes.contexts)
+        self.notices = Notices(job.worker._engine, self.group, self._on_notice)
+        self._lanes = lanes
+        self._first_contexts = first_contexts
+        self._doom: _Doom | None = None
+        self._roll_call: _RollCall | None = None
+        self._agreements: dict[int, Agreement] = {}
+
+    def start(self) -> None:
+        self.job.memberships.append(self)
+        self.notices.start()
+        for member in list(self.job.failures):
+            self.on_job_failure(member)
+
+    def leave(self, announce: bool) -> None:
+        """Fail whatever still waits here, and perhaps tell the others."""
+        self.abort("closed the communicator", announce=False)
+        connected = self._connected() if announce else []
+        self.notices.send(connected, "left", self.rank, self.group.doomed_from, connected)
+        self.notices.stop(lambda rank: self.endpoint(rank)._established)
+        self.group.stop_timer()
+        self._end_roll_call()
+        self._lanes.retire(self.job)
+        self.job.memberships.remove(self)
+        for agreement in self._agreements.values():
+            agreement.reconsider()
+
+    def endpoint(self, rank: int) -> Endpoint:
+        return self.job.endpoint(self.members[rank])
+
+    def agreement(self, attempt: int) -> Agreement:
+        if attempt not in self._agreements:
+            self._agreements[attempt] = Agreement(self, attempt)
+        return self._agreements[attempt]
+
+    def abort(self, what: str, announce: bool = True) -> None:
+        """Fail the collective under way and all later ones, here and everywhere."""
+        doom = _Doom(self.group.current_number, "abort", f"rank {self.rank} {what}")
+        self._pronounce(doom, announce)
+
+    def renumber(self, error: BaseException) -> BaseException:
+        """Turn an error about a connection, which names a rank of the job, into ours."""
+        if isinstance(error, PeerFailedError) and error.rank in self._lanes.ranks:
+            rank = self._lanes.ranks[error.rank]
+            return PeerFailedError(
+                str(error).replace(f"rank {error.rank}", self._name(rank), 1), rank
+            )
+        return error
+
+    def on_job_failure(self, member: int) -> None:
+        rank = self._lanes.ranks.get(member)
+        if rank is None or rank in self.failed or rank in self.left:
+            return
+        self.failed.add(rank)
+        reason = self.job.failures[member]
+        self.notices.send(self._connected(), "failed", rank, reason)
+        text = f"{self._name(rank)} failed: {reason}"
+        log.info("%s", text)
+        self._pronounce(_Doom(self.group.current_number, "failure", text, rank), announce=False)
+        self._lanes.contexts[Lane.MESSAGES].fail_any_source(
+            PeerFailedError(f"rank {member} failed: {reason}", member)
+        )
+        for agreement in self._agreements.values():
+            agreement.reconsider()
+
+    # What the group calls.
+
+    def route(self, rank: int) -> tuple[Channel, int]:
+        return self.endpoint(rank)._channel, self._first_contexts[rank]
+
+    def mismatch(self, first: tuple[int, bytes], second: tuple[int, bytes]) -> MismatchError:
+        witnesses = signature.Witness(*first), signature.Witness(*second)
+        return signature.mismatch(self.group.current_number, *witnesses)
+
+    def error_for(self, number: int) -> BaseException:
+        doom = self._doom
+        assert doom is not None
+        advice = "`await comm.shrink()` gives the living ranks a communicator that works"
+        if doom.kind == "failure":
+            return PeerFailedError(f"{doom.reason}; {advice}", doom.rank)
+        if number == doom.number and doom.kind == "mismatch":
+            return MismatchError(doom.reason)
+        if self._roll_call is not None and number == self._roll_call.number:
+            return TimeoutError(doom.reason)
+        return AbortedError(f"the collectives were aborted: {doom.reason.rstrip('.')}; {advice}")
+
+    def on_failure(self, number: int, error: BaseException) -> BaseException:
+        lost_connection = isinstance(error, ConnectionError)
+        if lost_connection:
+            self.job.catch_up()
+        if number >= self.group.doomed_from:
+            self._retire_if_idle()
+            return self.error_for(number) if lost_connection else error
+        if isinstance(error, MismatchError):
+            self._pronounce(_Doom(number, "mismatch", str(error)))
+        else:
+            reason = f"collective #{number} raised {error!r} on rank {self.rank}"
+            self._pronounce(_Doom(number, "abort", reason))
+        return self.renumber(error)
+
+    def on_cancel(self, number: int) -> None:
+        self._pronounce(_Doom(number, "abort", f"rank {self.rank} cancelled collective #{number}"))
+
+    def on_deadline(self, number: int) -> None:
+        """Ask who has entered the collective, so that the error can name who has not."""
+        self._end_roll_call()
+        timer = asyncio.get_running_loop().call_later(_ROLL_CALL_SECONDS, self._time_out)
+        self._roll_call = _RollCall(number, timer)
+        self.notices.send(self.others, "entered?", number)
+
+    # Spreading news.
+
+    def _name(self, rank: int) -> str:
+        member = self.members[rank]
+        return f"rank {rank}" if member == rank else f"rank {rank} (the job's rank {member})"
+
+    def _connected(self) -> list[int]:
+        endpoints = self.job.endpoints
+        return [
+            rank
+            for rank in self.others
+            if (endpoint := endpoints.get(self.members[rank])) and not endpoint.closed
+        ]
+
+    def _pronounce(self, doom: _Doom, announce: bool = True) -> None:
+        if doom.number >= self.group.doomed_from:
+            return
+        self._doom = doom
+        self.group.doomed_from = doom.number
+        if announce:
+            reason = doom.reason[:_LONGEST_REASON]
+            self.notices.send(self._connected(), "doom", doom.number, doom.kind, reason)
+        self.group.fail_doomed()
+        self._retire_if_idle()
+
+    def _retire_if_idle(self) -> None:
+        """Drop the messages of collectives that will never run."""
+        if self._doom is not None and self.group.current_number >= self._doom.number:
+            error = AbortedError("the collectives were aborted")
+            self._lanes.contexts[Lane.COLLECTIVE].retire(error, self.job.channels())
+
+    def _time_out(self) -> None:
+        call = self._roll_call
+        if call is not None and call.number == self.group.current_number:
+            absent = [rank for rank in self.others if not call.answers.get(rank)]
+            cause = f"{list_ranks(absent)} never entered it, or no longer answered"
+            if not absent:
+                cause = "every rank had entered it, so it may only need a longer timeout"
+            timeout = self.job.worker._options.timeout
+            reason = f"collective #{call.number} passed its timeout of {timeout:g} s: {cause}"
+            self._pronounce(_Doom(call.number, "timeout", reason))
+        self._end_roll_call()
+
+    def _end_roll_call(self) -> None:
+        call, self._roll_call = self._roll_call, None
+        if call is not None:
+            call.timer.cancel()
+
+    def _on_notice(self, sender: int, notice: Any) -> None:
+        match notice:
+            case ["failed", int(rank), str(reason)] if rank == self.rank:
+                text = f"rank {sender} takes this rank for failed: {reason}"
+                self._pronounce(_Doom(self.group.current_number, "abort", text), announce=False)
+            case ["failed", int(rank), str(reason)] if 0 <= rank < self.size:
+                self.job.record_failure(self.members[rank], reason)
+            case ["doom", int(number), "abort" | "mismatch" | "timeout" as kind, str(reason)]:
+                self._pronounce(_Doom(number, kind, reason))
+            case ["left", int(rank), int(number), list(connected)] if rank in self.others:
+                self._on_departure(sender, rank, number, connected)
+            case ["entered?", int(number)]:
+                self.notices.send([sender], "entered", number, self.group.next_number > number)
+            case ["entered", int(number), bool(entered)]:
+                if self._roll_call is not None and self._roll_call.number == number:
+                    self._roll_call.answers[sender] = entered
+                    if len(self._roll_call.answers) == len(self.others):
+                        self._time_out()
+            case ["shrink", int(attempt), *rest]:
+                self.agreement(attempt).on_notice(sender, rest)
+            case _:
+                log.warning("ignored a notice from rank %d that cannot be read", sender)
+
+    def _on_departure(self, sender: int, rank: int, number: int, connected: list[int]) -> None:
+        text = f"{self._name(rank)} has closed the communicator"
+        # Its own word comes after all its messages. Without a connection there were none.
+        if sender == rank or self.rank not in connected:
+            self.group.end_receives_from(rank, EndpointClosedError(text))
+        if rank in self.left:
+            return
+        self.left.add(rank)
+        onward = set(self.watched).intersection(self._connected()) - self.left - {sender}
+        self.notices.send(onward.difference(connected), "left", rank, number, connected)
+        self._pronounce(_Doom(number, "failure", text, rank), announce=False)
+        for agreement in self._agreements.values():
+            agreement.reconsider()

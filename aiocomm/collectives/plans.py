@@ -1,0 +1,307 @@
+"""Which algorithm each collective uses. The choice rests only on what all ranks know alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiocomm._fast import ENVELOPE_SIZE, Arithmetic, Landing, Operand, Parcel, Reduction, fold
+from aiocomm.collectives import algorithms
+from aiocomm.collectives.signature import sign
+from aiocomm.collectives.team import Team
+from aiocomm.collectives.unpacking import Unpacking, detached
+from aiocomm.collectives.world import World
+
+RIDING_BYTES = 32 << 10
+"""Up to this much, over all ranks, travels with the signature check and needs no second phase."""
+TREE_BYTES = 2 << 20
+"""Up to this, a broadcast takes the fewest rounds; beyond it, the fewest bytes from each rank."""
+BLOCK_BYTES = 512 << 10
+CHUNK_BYTES = 8 << 20
+"""Large reductions go a chunk at a time, with a block of it for each rank."""
+_SMALLEST_BLOCK = 32 << 10
+
+
+class Plans:
+    def __init__(self, world: World, reproducible: bool, max_message_bytes: int) -> None:
+        self._world = world
+        self._reproducible = reproducible
+        self._limit = max_message_bytes
+
+    def sign(self, name: str, root: int = 0, of: Arithmetic | None = None) -> bytes:
+        return sign(name, self._reproducible, root, of)
+
+    async def barrier(self) -> None:
+        await self._world.check(self.sign("barrier"))
+
+    # Reductions.
+
+    async def allreduce(self, arithmetic: Arithmetic) -> Any:
+        await self._reduce(self.sign("allreduce", of=arithmetic), arithmetic)
+        return arithmetic.result()
+
+    async def reduce(self, arithmetic: Arithmetic, root: int) -> Any:
+        await self._reduce(self.sign("reduce", root, arithmetic), arithmetic)
+        return arithmetic.result() if self._world.rank == root else None
+
+    async def reduce_scatter(self, arithmetic: Arithmetic, bounds: list[tuple[int, int]]) -> Any:
+        """`bounds` has the offset and size, in bytes, of each rank's part."""
+        world, reduction, target = self._world, arithmetic.reduction, arithmetic.target
+        assert target is not None
+        divisor = _divisor(reduction, world.size)
+        sources = await self._check_and_gather(
+            self.sign("reduce_scatter", of=arithmetic), arithmetic
+        )
+        parts = [arithmetic.source.part(*bound) for bound in bounds]
+        if sources is not None:
+            fold(reduction, target, [each.part(*bounds[world.rank]) for each in sources], divisor)
+        elif world.whole_board is not None:
+            await world.whole_board.reduce_scatter(reduction, parts, target, divisor)
+        else:
+            team = world.everyone if self._keeps_order(reduction) else world.ring
+            size = _block_size(team)
+            for offset in range(0, parts[0].nbytes, size):
+                blocks = [parts[member].part(offset, size) for member in team.members]
+                await self._scatter_sums(
+                    team, reduction, blocks, target.part(offset, size), divisor
+                )
+        return arithmetic.result()
+
+    async def scan(self, arithmetic: Arithmetic) -> Any:
+        world, reduction, target = self._world, arithmetic.reduction, arithmetic.target
+        assert target is not None
+        divisor = _divisor(reduction, world.rank + 1)
+        sources = await self._check_and_gather(self.sign("scan", of=arithmetic), arithmetic)
+        if sources is not None:
+            fold(reduction, target, sources[: world.rank + 1], divisor)
+        else:
+            await algorithms.chain_scan(
+                world.everyone, reduction, arithmetic.source, target, divisor
+            )
+        return arithmetic.result()
+
+    def _keeps_order(self, reduction: Reduction) -> bool:
+        """Whether one rank must see all the inputs of an element, to add them in a single pass."""
+        return self._reproducible or algorithms.is_half(reduction)
+
+    async def _reduce(self, signature: bytes, arithmetic: Arithmetic) -> None:
+        world, reduction = self._world, arithmetic.reduction
+        source, target = arithmetic.source, arithmetic.target
+        divisor = _divisor(reduction, world.size)
+        in_order = self._keeps_order(reduction)
+        if 0 < source.nbytes <= RIDING_BYTES and not in_order and world.whole_board is None:
+            total = await world.check_and_combine(
+                signature, source.tobytes(), lambda first, second: _sum(reduction, first, second)
+            )
+            sources: list[Operand] | None = [Operand(total, False)]
+        else:
+            sources = await self._check_and_gather(signature, arithmetic)
+        if sources is not None:
+            if target is not None:
+                fold(reduction, target, sources, divisor)
+        elif world.whole_board is not None:
+            await world.whole_board.allreduce(reduction, source, target, divisor)
+        elif in_order or world.is_flat:
+            await self._allreduce_among(world.everyone, reduction, source, target, divisor)
+        else:
+            await self._two_level_allreduce(reduction, source, target, divisor)
+
+    async def _check_and_gather(
+        self, signature: bytes, arithmetic: Arithmetic
+    ) -> list[Operand] | None:
+        """Every rank's input, if that is little enough to come with the check."""
+        if arithmetic.source.nbytes * self._world.size > RIDING_BYTES:
+            await self._world.check(signature)
+            return None
+        payloads = await self._world.check(signature, arithmetic.source.tobytes())
+        return [Operand(payload, False) for payload in payloads]
+
+    async def _scatter_sums(
+        self, team: Team, reduction: Reduction, blocks: list[Operand], target: Operand, divisor: int
+    ) -> None:
+        if self._keeps_order(reduction):
+            await algorithms.direct_reduce_scatter(team, reduction, blocks, target, divisor)
+        else:
+            await algorithms.ring_reduce_scatter(team, reduction, blocks, target, divisor)
+        await team.pause()
+
+    async def _allreduce_among(
+        self,
+        team: Team,
+        reduction: Reduction,
+        source: Operand,
+        target: Operand | None,
+        divisor: int,
+    ) -> None:
+        """A reduce-scatter and an allgather for each chunk."""
+        size = _block_size(team) * team.size
+        for offset in range(0, source.nbytes, size):
+            chunk = source.part(offset, size)
+            total = (
+                team.scratch("total", chunk.nbytes) if target is None else target.part(offset, size)
+            )
+            blocks, sums = _cut(chunk, team.size, reduction), _cut(total, team.size, reduction)
+            await self._scatter_sums(team, reduction, blocks, sums[team.rank], divisor)
+            await algorithms.ring_allgather(team, sums)
+
+    async def _two_level_allreduce(
+        self, reduction: Reduction, source: Operand, target: Operand | None, divisor: int
+    ) -> None:
+        """Reduce within each host, run between the hosts' first ranks, spread within each host."""
+        world, board = self._world, self._world.board
+        for offset in range(0, source.nbytes, CHUNK_BYTES):
+            chunk = source.part(offset, CHUNK_BYTES)
+            result = None if target is None else target.part(offset, CHUNK_BYTES)
+            if world.leaders is None:
+                assert board is not None
+                await board.allreduce(reduction, chunk, None, 1)
+                await board.share(None, [result] + [None] * (board.size - 1), chunk.nbytes)
+            elif board is None:
+                await self._allreduce_among(world.leaders, reduction, chunk, result, divisor)
+            else:
+                total = result or world.host.scratch("host total", chunk.nbytes)
+                await board.allreduce(reduction, chunk, total, 1)
+                await self._allreduce_among(world.leaders, reduction, total, total, divisor)
+                await board.share(total, [None] * board.size, chunk.nbytes)
+
+    # Moving data.
+
+    async def broadcast(self, data: Any, parcel: Parcel | None, root: int, out: Unpacking) -> Any:
+        world = self._world
+        label = (await world.check(self.sign("broadcast", root), _label(parcel, RIDING_BYTES)))[
+            root
+        ]
+        if parcel is not None and out.buffer is None:
+            contents = parcel.contents
+        else:
+            [landing] = out.land([label], self._limit)
+            contents = landing.contents
+            if parcel is not None:
+                await world.everyone.copy(contents, detached(parcel.contents, contents, [contents]))
+            elif _rides(label, landing):
+                contents.copy_from(Operand(label[ENVELOPE_SIZE:], False))
+        if len(label) - ENVELOPE_SIZE < contents.nbytes:
+            await self._spread(contents, root)
+        if parcel is not None and out.buffer is None:
+            return data
+        return out.one_result()
+
+    async def _spread(self, contents: Operand, root: int) -> None:
+        world = self._world
+        if world.whole_board is not None:
+            incoming: list[Operand | None] = [None] * world.size
+            incoming[root] = None if world.rank == root else contents
+            outgoing = contents if world.rank == root else None
+            await world.whole_board.share(outgoing, incoming, contents.nbytes)
+        elif world.size > 1:
+            is_large = contents.nbytes > TREE_BYTES
+            spread = algorithms.chain_broadcast if is_large else algorithms.binomial_broadcast
+            await spread(world.ring, contents, world.ring.members.index(root))
+
+    async def allgather(self, parcel: Parcel, out: Unpacking, name: str = "allgather") -> Any:
+        world = self._world
+        labels = await world.check(self.sign(name), _label(parcel, RIDING_BYTES // world.size))
+        landings = out.land(labels, self._limit)
+        pieces = [landing.contents for landing in landings]
+        if all(map(_rides, labels, landings)):
+            for piece, label in zip(pieces, labels, strict=True):
+                piece.copy_from(Operand(label[ENVELOPE_SIZE:], False))
+            return out.results()
+        own = detached(parcel.contents, pieces[world.rank], out.areas())
+        if world.whole_board is not None:
+            await world.whole_board.share(own, pieces, max(piece.nbytes for piece in pieces))
+        else:
+            await world.everyone.copy(pieces[world.rank], own)
+            await algorithms.ring_allgather(world.ring, [pieces[r] for r in world.ring.members])
+        return out.results()
+
+    async def gather(self, parcel: Parcel, root: int, out: Unpacking) -> Any:
+        world = self._world
+        outgoing = [parcel if rank == root else None for rank in range(world.size)]
+        sources = range(world.size if world.rank == root else 0)
+        await self._deal(self.sign("gather", root), outgoing, sources, out)
+        return out.results() if world.rank == root else None
+
+    async def scatter(self, parcels: Sequence[Parcel | None], root: int, out: Unpacking) -> Any:
+        await self._deal(self.sign("scatter", root), parcels, [root], out)
+        return out.one_result()
+
+    async def alltoall(self, parcels: Sequence[Parcel], out: Unpacking) -> Any:
+        await self._deal(self.sign("alltoall"), parcels, range(self._world.size), out)
+        return out.results()
+
+    async def _deal(
+        self,
+        signature: bytes,
+        parcels: Sequence[Parcel | None],
+        sources: Sequence[int],
+        out: Unpacking,
+    ) -> None:
+        """Send `parcels[r]` to rank r, and take one from each of `sources`."""
+        world, board = self._world, self._world.whole_board
+        if board is not None:
+            envelopes, longest = await self._post_envelopes(signature, parcels)
+        else:
+            await world.check(signature)
+            envelopes = await algorithms.pairwise_values(
+                world.everyone, [parcel and parcel.envelope for parcel in parcels], sources
+            )
+        incoming: list[Operand | None] = [None] * world.size
+        landings = out.land([envelopes[source] for source in sources], self._limit)
+        for source, landing in zip(sources, landings, strict=True):
+            incoming[source] = landing.contents
+        areas = out.areas()
+        outgoing = [
+            None if parcel is None else detached(parcel.contents, counterpart, areas)
+            for parcel, counterpart in zip(parcels, incoming, strict=True)
+        ]
+        if board is not None:
+            await board.shuffle(outgoing, incoming, longest)
+        else:
+            await algorithms.pairwise_exchange(world.everyone, outgoing, incoming)
+
+    async def _post_envelopes(
+        self, signature: bytes, parcels: Sequence[Parcel | None]
+    ) -> tuple[list[bytes], int]:
+        """On one host: each rank's envelope for this one, and the size of the largest parcel."""
+        longest = max([parcel.contents.nbytes for parcel in parcels if parcel], default=0)
+        table = [parcel.envelope if parcel else bytes(ENVELOPE_SIZE) for parcel in parcels]
+        tables = await self._world.check(signature, b"".join([*table, longest.to_bytes(8)]))
+        start = self._world.rank * ENVELOPE_SIZE
+        return (
+            [theirs[start : start + ENVELOPE_SIZE] for theirs in tables],
+            int.from_bytes(max([theirs[-8:] for theirs in tables])),
+        )
+
+
+def _divisor(reduction: Reduction, ranks: int) -> int:
+    return ranks if reduction.averages else 1
+
+
+def _sum(reduction: Reduction, first: bytes, second: bytes) -> bytes:
+    total = bytearray(first)
+    operand = Operand(total)
+    fold(reduction, operand, [operand, Operand(second, False)])
+    return bytes(total)
+
+
+def _block_size(team: Team) -> int:
+    return max(_SMALLEST_BLOCK, min(BLOCK_BYTES, CHUNK_BYTES // team.size // 64 * 64))
+
+
+def _cut(operand: Operand, count: int, reduction: Reduction) -> list[Operand]:
+    size = -(-operand.nbytes // (count * reduction.itemsize)) * reduction.itemsize
+    return [operand.part(index * size, size) for index in range(count)]
+
+
+def _label(parcel: Parcel | None, room: int) -> bytes:
+    """The parcel's envelope, with its contents if they fit in `room`."""
+    if parcel is None:
+        return b""
+    if parcel.contents.nbytes > room:
+        return parcel.envelope
+    return parcel.envelope + parcel.contents.tobytes()
+
+
+def _rides(label: bytes, landing: Landing) -> bool:
+    return len(label) - ENVELOPE_SIZE == landing.contents.nbytes

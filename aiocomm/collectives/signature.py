@@ -1,0 +1,56 @@
+"""What ranks must agree on in a collective, and how a disagreement is told."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from aiocomm._fast import COLLECTIVES, REDUCTION_OPS, REDUCTION_TYPES, Arithmetic
+from aiocomm.errors import MismatchError
+
+_LAYOUT = struct.Struct("<BBBBIQQ")  # aio_signature in board.h
+_KINDS = {name: code for code, name in enumerate(COLLECTIVES)}
+_REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
+_ROOTED = ("reduce", "broadcast", "gather", "scatter")
+
+
+class Witness(NamedTuple):
+    rank: int
+    signature: bytes
+
+
+def sign(name: str, reproducible: bool, root: int = 0, of: Arithmetic | None = None) -> bytes:
+    if of is None:
+        return _LAYOUT.pack(_KINDS[name], 0, 0, reproducible, root, 0, 0)
+    op, dtype = of.reduction.op_code, of.reduction.type_code
+    rows = len(of.array) if name == "reduce_scatter" else 0
+    return _LAYOUT.pack(_KINDS[name], op, dtype, reproducible, root, of.array.size, rows)
+
+
+def mismatch(number: int, first: Witness, second: Witness) -> MismatchError:
+    ours, theirs = _describe(first.signature), _describe(second.signature)
+    aspect = next((key for key in ours if ours[key] != theirs.get(key)), "call")
+    name = ours["call"].removeprefix("called ") if aspect != "call" else "collective"
+    return MismatchError(
+        f"{name} #{number} differs between ranks: rank {first.rank} {ours[aspect]}, "
+        f"rank {second.rank} {theirs.get(aspect)}. Every rank must call the same collectives in "
+        "the same order, with the same dtype, size, op and root."
+    )
+
+
+def _describe(signature: bytes) -> dict[str, str]:
+    kind, op, dtype, reproducible, root, count, rows = _LAYOUT.unpack(signature)
+    name = _name(COLLECTIVES, kind)
+    aspects = {"call": f"called {name}"}
+    if name in _REDUCTIONS:
+        aspects["data"] = f"passed {_name(REDUCTION_TYPES, dtype)}[{count}]"
+        aspects["rows"] = f"passed {rows} rows"
+        aspects["op"] = f"passed op={_name(REDUCTION_OPS, op)!r}"
+    if name in _ROOTED:
+        aspects["root"] = f"passed root={root}"
+    aspects["option"] = f"has reproducible={bool(reproducible)}"
+    return aspects
+
+
+def _name(names: tuple[str, ...], code: int) -> str:
+    return names[code] if code < len(names) else f"unknown {code}"

@@ -1,0 +1,102 @@
+"""A communicator's ranks as its algorithms see them, and the check that opens every collective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aiocomm._fast import Board, Group, Lane, Operand, Request
+from aiocomm.collectives import algorithms
+from aiocomm.collectives.signature import Witness
+from aiocomm.collectives.team import Scratch, Team, Wire
+
+Combine = Callable[[bytes, bytes], bytes]
+
+# What travels in the check: [[[rank, signature], ...], {rank: payload}]. A second witness is
+# there only if the signatures differ.
+_Note = list[Any]
+_LANE = Lane.COLLECTIVE
+
+
+class GroupWire:
+    """A communicator's real connections."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.pause = group.pause
+
+    def send(self, data: Any, dest: int, complete: str) -> Request[None]:
+        return self._group.send(_LANE, data, dest, 0, complete)
+
+    def recv(self, source: int) -> Request[Any]:
+        return self._group.recv(_LANE, source, 0)
+
+    def recv_into(self, buffer: Operand, source: int) -> Request[Any]:
+        return self._group.recv_into(_LANE, buffer, source, 0)
+
+
+class World:
+    def __init__(
+        self,
+        wire: Wire,
+        rank: int,
+        size: int,
+        mismatch: Callable[[Witness, Witness], Exception],
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self._wire = wire
+        self._scratch = Scratch()
+        self._mismatch = mismatch
+        self.everyone = self.team(range(size))
+        self.arrange([[member] for member in range(size)], None)
+
+    def team(self, members: Sequence[int]) -> Team:
+        return Team(self._wire, self._scratch, members, self.rank)
+
+    def arrange(self, hosts: list[list[int]], board: Board | None) -> None:
+        """Say which ranks share memory. `board` is for this rank's host, if it has several."""
+        self.board = board
+        self.whole_board = board if len(hosts) == 1 else None
+        self.host = self.team(next(host for host in hosts if self.rank in host))
+        self.leaders = self.team([host[0] for host in hosts]) if self.host.rank == 0 else None
+        self.ring = self.team([member for host in hosts for member in host])
+        """Everyone, ordered so that a ring crosses between hosts as seldom as it can."""
+        self.is_flat = len(hosts) == self.size
+
+    def release(self) -> None:
+        self._scratch.release()
+        if self.board is not None:
+            self.board.close()
+
+    async def check(self, signature: bytes, payload: bytes = b"") -> list[bytes]:
+        """Make sure that all ranks have the same signature, and give each one's payload."""
+        if self.whole_board is not None:
+            return await self.whole_board.exchange(signature, payload)
+        payloads = await self._check(signature, payload, None)
+        return [payloads.get(rank, b"") for rank in range(self.size)]
+
+    async def check_and_combine(self, signature: bytes, payload: bytes, combine: Combine) -> bytes:
+        """Like `check`, with the same messages, but payloads are combined on the way."""
+        (combined,) = (await self._check(signature, payload, combine)).values()
+        return combined
+
+    async def _check(
+        self, signature: bytes, payload: bytes, combine: Combine | None
+    ) -> dict[int, bytes]:
+        def merge(first: _Note, second: _Note) -> _Note:
+            lowest, *others = sorted(first[0] + second[0])
+            for other in others:
+                if other[1] != lowest[1]:
+                    return [[lowest, other], {}]
+            if combine is None:
+                return [[lowest], first[1] | second[1]]
+            return [[lowest], {0: combine(*first[1].values(), *second[1].values())}]
+
+        note = [[[self.rank, signature]], {self.rank: payload} if payload else {}]
+        witnesses, payloads = await algorithms.two_level_doubling(
+            self.host, self.leaders, note, merge
+        )
+        if len(witnesses) > 1:
+            raise self._mismatch(Witness(*witnesses[0]), Witness(*witnesses[1]))
+        return dict(payloads)
