@@ -43,7 +43,7 @@ cdef class Arrival(Entry):
             self.storage = PyBytes_FromStringAndSize(NULL, self.body_size)
             self.data = PyBytes_AS_STRING(self.storage)
             if self.body_size >= 2 * HUGE_PAGE:
-                madvise(<void*>round_up(<size_t>self.data, PAGE), self.body_size - PAGE, MADV_HUGEPAGE)
+                prefer_huge_pages(self.data, self.body_size)
         else:
             self.storage = new_block(self.body_size)
             self.data = (<Block>self.storage).data
@@ -97,7 +97,9 @@ cdef class Arrival(Entry):
         if not self.direct:
             return 0
         self.allocate(True)
-        aio_span_read(&self.receive.target, self.stored, self.data + self.stored, landed - self.stored)
+        aio_span_read(
+            &self.receive.target, self.stored, self.data + self.stored, landed - self.stored
+        )
         self.stored = landed
         self.direct = False
         return 0
@@ -110,8 +112,6 @@ cdef class Arrival(Entry):
         if self.is_parked():
             self.unpark()
             channel.send_control(FRAME_PULL, self.number, 0)
-            if self.size() == 0:
-                self.landed(0)
         return 0
 
     cdef inline int64_t demand(self) noexcept:
@@ -128,11 +128,29 @@ cdef class Arrival(Entry):
             self.charge = charge_for(self.size())
             self.mailbox.channel.window.hold(self.charge)
 
+    cdef inline void pair(self, Receive receive) noexcept:
+        self.receive = receive
+        receive.arrival = self
+        self.mailbox.channel.window.matched_messages += 1
+
+    cdef inline void unpair(self) noexcept:
+        self.mailbox.channel.window.matched_messages -= 1
+        self.receive.arrival = None
+        self.receive = None
+
     cdef int put_back(self) except -1:
         """Its receive was cancelled: match it again."""
-        self.receive = None
-        if self.mailbox.context.error is not None or self.mailbox.channel.closed_here:
+        cdef Channel channel = self.mailbox.channel
+        if self.mailbox.context.error is not None or channel.closed_here:
             return self.drop()
+        try:
+            self.rescue()
+        except MemoryError as error:
+            # Losing one message silently would be worse than losing the connection loudly.
+            self.drop()
+            channel.link.fail(error)
+            return 0
+        self.unpair()
         self.ensure_charged()
         return self.mailbox.offer(self)
 
@@ -140,11 +158,11 @@ cdef class Arrival(Entry):
         """Forget it. A receive that had matched it must be posted again by the caller."""
         if self.queue is not None:
             self.mailbox.remove(self)
-        if self.number:
-            self.mailbox.channel.arriving.pop(self.number, None)
+        # Once it is whole, its number may belong to another transfer.
+        if self.number and not self.is_whole():
+            del self.mailbox.channel.arriving[self.number]
         if self.receive is not None:
-            self.receive.arrival = None
-            self.receive = None
+            self.unpair()
         self.unpark()
         return self.mailbox.channel.window.release(self.charge)
 
@@ -227,6 +245,8 @@ cdef int on_begin(Channel channel, Header* header, const char* payload) except -
     if header.length != sizeof(Envelope) or header.number == 0 or header.number in channel.arriving:
         raise channel.protocol_error("a malformed envelope")
     memcpy(&envelope, payload, sizeof(Envelope))
+    if envelope.meta_size == 0 and envelope.body_size == 0:
+        raise channel.protocol_error("an envelope with nothing to follow")
     cdef Arrival arrival = admit(channel, header, &envelope)
     if arrival is None:
         return channel.send_control(FRAME_REFUSE, header.number, 0)
@@ -238,8 +258,6 @@ cdef int on_begin(Channel channel, Header* header, const char* payload) except -
     else:
         arrival.mailbox.offer(arrival)
         store(arrival)
-        if arrival.size() == 0:
-            arrival.landed(0)
     return channel.window.replenish()
 
 
@@ -254,8 +272,6 @@ cdef int on_start(Channel channel, Header* header) except -1:
         if arrival.is_parked():
             arrival.unpark()
             store(arrival)
-            if arrival.size() == 0:
-                arrival.landed(0)
     channel.window.budget.give_back(0)
     return channel.window.replenish()
 
@@ -289,8 +305,10 @@ cdef int drop_arrivals(Channel channel, Mailbox only, bint whole_too) except -1:
     if whole_too:
         for mailbox in channel.mailboxes.values() if only is None else (only,):
             doomed += [arrival for arrival in mailbox.unread.entries() if arrival.is_whole()]
+    # The worker's own context ends only with its links, and their end tells the peer.
+    cdef bint refuse = only is not None and only.context.number != 0
     for arrival in doomed:
-        if only is not None and (not arrival.is_whole() or arrival.layout.flags & FLAG_ACK_MATCH):
+        if refuse and (not arrival.is_whole() or arrival.layout.flags & FLAG_ACK_MATCH):
             channel.send_control(FRAME_REFUSE, arrival.number, 0)
         if arrival.receive is not None:
             orphans.append(arrival.receive)
@@ -298,7 +316,3 @@ cdef int drop_arrivals(Channel channel, Mailbox only, bint whole_too) except -1:
     for receive in sorted(orphans, key=order_of):
         (<Receive>receive).mailbox.post(<Receive>receive)
     return 0
-
-
-def order_of(Entry entry):
-    return entry.order

@@ -37,7 +37,7 @@ cpdef object as_array(data):
 
 cdef object acquire_array(cnp.ndarray array, aio_span* span, Layout* layout):
     cdef int number = cnp.PyArray_TYPE(array)
-    layout.format = format_by_type_number[number] if number < 32 else 0
+    layout.format = format_by_type_number[number] if 0 <= number < 32 else 0
     layout.flags = 0 if cnp.PyArray_ISNOTSWAPPED(array) else FLAG_SWAPPED
     layout.fingerprint = 0
     if layout.format == 0:
@@ -56,8 +56,16 @@ cdef object acquire_array(cnp.ndarray array, aio_span* span, Layout* layout):
     return array
 
 
+cdef bint holds_objects(const char* format) noexcept:
+    cdef bint in_name = False  # a field's, between colons
+    while format[0] and (in_name or format[0] != b"O"):
+        in_name ^= format[0] == b":"
+        format += 1
+    return format[0] != 0
+
+
 cdef object acquire(data, aio_span* span, Layout* layout, bint writable):
-    """Point `span` at the bytes of `data`. Returns what keeps them alive, or None if it has none."""
+    """Point `span` at the bytes of `data`. Returns what keeps them alive; None if it has none."""
     cdef Py_buffer* view
     if cnp.PyArray_CheckExact(data):
         array = data
@@ -79,7 +87,7 @@ cdef object acquire(data, aio_span* span, Layout* layout, bint writable):
     view = PyMemoryView_GET_BUFFER(holder)
     if writable and view.readonly:
         raise TypeError(f"this {type(data).__name__} is read-only; pass a bytearray or an array")
-    if view.suboffsets != NULL or view.format[0] == b"O" or strcmp(view.format, b"<O") == 0:
+    if view.suboffsets != NULL or holds_objects(view.format):
         raise TypeError(f"this {type(data).__name__} holds pointers, which mean nothing to a peer")
     aio_span_strided(
         span, view.buf, view.len, view.itemsize, view.ndim, <ssize_t*>view.shape,

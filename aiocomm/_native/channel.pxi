@@ -1,5 +1,9 @@
 # The state of one connection, whichever link carries it at the moment.
 
+cdef enum:
+    FRAMES_PER_TRANSFER = 4  # that ask for an answer: BEGIN, START, ABORT and REFUND
+    MAX_UNANSWERED_FLUSHES = 65536
+
 
 @cython.final
 cdef class Channel:
@@ -22,6 +26,8 @@ cdef class Channel:
     cdef public uint64_t max_message_bytes
     cdef Queue held  # sends that wait for message credit
     cdef Queue parked
+    cdef uint64_t least_parked  # no parked send needs less credit
+    cdef bint asked_for_credit
     cdef Queue flushes
     cdef dict announced  # by number: sends and flushes that the peer may answer
     cdef dict lanes
@@ -32,6 +38,8 @@ cdef class Channel:
     cdef dict arriving  # by number
     cdef dict mailboxes  # by context
     cdef Mailbox recent_mailbox
+    cdef Control stuck_control  # one that found no room, perhaps long gone
+    cdef int64_t frames_while_stuck
 
     cdef readonly uint64_t messages_sent, bytes_sent, messages_received, bytes_received
     cdef readonly uint64_t staging_copies, retries
@@ -80,6 +88,7 @@ cdef class Channel:
         link.attached()
         link.drain()
         self.release_held()
+        self.window.replenish()  # the first grant may have found the worker full
 
     # Facts.
 
@@ -120,7 +129,9 @@ cdef class Channel:
         mailbox = <Mailbox>self.mailboxes.get(number)
         if mailbox is None:
             context = <Context>self.engine.contexts.get(number)
-            if context is None or (context.ranks is not None and self.job_rank not in context.ranks):
+            if context is None:
+                return None
+            if context.ranks is not None and self.job_rank not in context.ranks:
                 return None
             mailbox = self.mailboxes[number] = new_mailbox(context, self)
         self.recent_mailbox = mailbox
@@ -137,7 +148,22 @@ cdef class Channel:
     cdef int send_control(self, uint8_t kind, uint32_t number, uint64_t value) except -1:
         if self.said_goodbye:
             return 0
-        return self.link.submit(new_control(self, kind, number, value))
+        cdef Control control = new_control(self, kind, number, value)
+        self.link.submit(control)
+        if control.queue is not None and not self.is_stuck():
+            self.stuck_control = control
+            self.frames_while_stuck = 0
+        return 0
+
+    cdef inline bint is_stuck(self) noexcept:
+        return self.stuck_control is not None and self.stuck_control.queue is not None
+
+    cdef int ask_for_full_credit(self) except -1:
+        """The peer would wait until half is used, which a caller who never waits may not do."""
+        if self.asked_for_credit:
+            return 0
+        self.asked_for_credit = True
+        return self.send_control(FRAME_REFUND, 0, 0)
 
     cdef int return_message_credit(self) except -1:
         self.message_credit += 1
@@ -180,6 +206,7 @@ cdef class Channel:
         if kind in (FRAME_PULL, FRAME_ACK, FRAME_REFUSE):
             return self.on_answer(kind, self.announced.get(header.number))
         if kind == FRAME_CREDIT:
+            self.asked_for_credit = False
             self.credit += header.tag
             self.message_credit += header.number
             start_parked(self)
@@ -194,6 +221,8 @@ cdef class Channel:
             raise self.protocol_error(f"a frame of unknown kind {kind}")
         if not self.window.is_open:
             return 0
+        if self.is_stuck():
+            self.limit_answers()
         if kind == FRAME_BEGIN:
             return on_begin(self, header, payload)
         if kind == FRAME_START:
@@ -203,8 +232,18 @@ cdef class Channel:
         if kind == FRAME_FLUSH:
             return self.send_control(FRAME_ACK, header.number, 0)
         self.window.take_credit(header.tag)
+        self.window.wants_full_credit = header.tag == 0
         self.window.budget.give_back(0)
         return self.window.replenish()
+
+    cdef int limit_answers(self) except -1:
+        """A peer that reads nothing runs out of credit, so its answers cannot pile up here."""
+        self.frames_while_stuck += 1
+        if self.frames_while_stuck > (
+            FRAMES_PER_TRANSFER * self.window.budget.message_limit + MAX_UNANSWERED_FLUSHES
+        ):
+            raise self.protocol_error("request after request without reading the answers")
+        return 0
 
     cdef int on_answer(self, uint8_t kind, operation) except -1:
         if isinstance(operation, Flush):
@@ -225,7 +264,7 @@ cdef class Channel:
     # Ending.
 
     cdef int on_peer_closing(self, uint64_t messages_received) except -1:
-        self.messages_confirmed = messages_received
+        self.messages_confirmed = max(self.messages_confirmed, messages_received)
         return self.end_sending(EndpointClosedError(
             f"{self.peer_name} closed the endpoint before this could reach it"
         ))
@@ -293,7 +332,9 @@ cdef class Channel:
         cdef list purged = []
         self.engine.reap()
         self.link.pending_purge(purged.append)
-        purged += [send for send in self.unfinished_sends() if send.offset == 0 and send.stage < LEAVING]
+        purged += [
+            send for send in self.unfinished_sends() if send.offset == 0 and send.stage < LEAVING
+        ]
         purged.sort(key=order_of)
         for send in reversed(purged):
             send.abandoned = False  # the caller hears of it, so it is not logged
@@ -303,7 +344,10 @@ cdef class Channel:
         if purged:
             self.lost_error = error
             for flush in self.flushes.entries():
-                flush.retire(FAILED if flush.confirms else FINISHED, error if flush.confirms else None)
+                if flush.confirms:
+                    flush.retire(FAILED, error)
+                else:
+                    flush.retire(FINISHED, None)
             self.link.drain()
         requests = [request_of(send) for send in purged]
         for request in requests:

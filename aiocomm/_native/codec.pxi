@@ -9,6 +9,7 @@ cdef enum:
     EXT_SCALAR = 2
     EXT_BYTES = 3
     LONG_BYTES = 16 * KiB
+    MAX_DIMENSIONS = 64  # NumPy's own limit
 
 cdef object TUPLE_MARK = msgpack.ExtType(EXT_TUPLE, b"")
 cdef object spare_packer = None
@@ -24,6 +25,10 @@ cdef bytes pack(structure):
     if len(packed) < MiB:
         spare_packer = packer
     return packed
+
+
+cdef object unpack(bytes packed):
+    return msgpack.unpackb(packed, unicode_errors="surrogatepass")
 
 
 @cython.final
@@ -112,6 +117,8 @@ cdef class Payload:
             if type(key) is not str:
                 check_key(key, depth)
                 key = self.flatten(key, depth)
+            if key in flat:
+                raise TypeError(f"cannot send a {type(container).__name__} that repeats a key")
             flat[key] = self.flatten(item, depth)
         return flat
 
@@ -136,7 +143,9 @@ cdef int check_key(key, int depth) except -1:
         if depth <= MAX_DEPTH:
             for part in key:
                 check_key(part, depth + 1)
-    elif key is not None and not isinstance(key, (int, float, str, bytes, numpy_scalar)):
+    elif isinstance(key, np.void) or not (
+        key is None or isinstance(key, (int, float, str, bytes, numpy_scalar))
+    ):
         raise TypeError(f"cannot send a mapping with a {type(key).__name__} as a key")
     return 0
 
@@ -166,9 +175,7 @@ cdef Payload encode(data, owner, aio_span* span, Layout* layout):
             if len(meta) > MAX_ARRAY_META:
                 raise LimitError("the description of this array's dtype passes the limit of 1 MiB")
         else:
-            meta = PyBytes_FromStringAndSize(
-                <char*>cnp.PyArray_DIMS(<cnp.ndarray>owner), 8 * cnp.PyArray_NDIM(<cnp.ndarray>owner)
-            )
+            meta = (<char*>cnp.PyArray_DIMS(owner))[:8 * cnp.PyArray_NDIM(owner)]
     payload.seal(meta)
     return payload
 
@@ -176,18 +183,20 @@ cdef Payload encode(data, owner, aio_span* span, Layout* layout):
 @cython.final
 cdef class Unflattener:
     cdef Block body
+    cdef size_t bytes_end  # pieces that overlapped could ask for many times the message's size
 
     def extension(self, int code, bytes packed):
         if code == EXT_TUPLE:
             return TUPLE_MARK
         if code == EXT_BYTES:
-            offset, size = msgpack.unpackb(packed)
-            if not 0 <= offset <= offset + size <= self.body.size:
-                raise ValueError("bytes lie outside the message")
+            offset, size = unpack(packed)
+            if not self.bytes_end <= offset <= offset + size <= self.body.size:
+                raise ValueError("bytes overlap, or lie outside the message")
+            self.bytes_end = offset + size
             return PyBytes_FromStringAndSize(self.body.data + <size_t>offset, size)
         if code != EXT_ARRAY and code != EXT_SCALAR:
             raise ValueError(f"unknown extension {code}")
-        description, shape, offset = msgpack.unpackb(packed)
+        description, shape, offset = unpack(packed)
         array = view_of(self.body, build_dtype(description), shape, offset)
         return array[()] if code == EXT_SCALAR else array
 
@@ -198,7 +207,9 @@ def restore_tuple(list items):
 
 cdef object view_of(Block body, dtype, shape, offset):
     # Checked here because NumPy takes an empty buffer for no buffer, and -1 for "the rest".
-    if min(shape, default=0) < 0 or not 0 <= offset <= body.size - math.prod(shape) * dtype.itemsize:
+    if len(shape) > MAX_DIMENSIONS or any([type(side) is not int or side < 0 for side in shape]):
+        raise ValueError("an impossible shape")
+    if not 0 <= offset <= body.size - math.prod(shape) * dtype.itemsize:
         raise ValueError("an array lies outside the message")
     return np.ndarray(shape, dtype, body, offset)
 
@@ -216,7 +227,7 @@ cdef object decode(uint16_t format, uint8_t flags, bytes meta, Block body):
             unicode_errors="surrogatepass",
         )
     if format == FORMAT_DESCRIBED:
-        description, shape = msgpack.unpackb(meta)
+        description, shape = unpack(meta)
         array = view_of(body, build_dtype(description), shape, 0)
     else:
         dtype = <cnp.dtype>PLAIN_DTYPES[format - FORMAT_PLAIN]

@@ -45,7 +45,9 @@ cdef class Window(Entry):
     cdef int64_t demand  # for messages that wait at the peer
     cdef int64_t granted, unread
     cdef int64_t granted_messages, unread_messages
+    cdef int64_t matched_messages  # unread, but a receive has them, so they hold up no other
     cdef int64_t overhead
+    cdef bint wants_full_credit
 
     cdef tuple open(self):
         """The first grant, which travels in the handshake."""
@@ -112,11 +114,14 @@ cdef class Window(Entry):
 
     cdef int replenish(self) except -1:
         cdef Budget budget = self.budget
-        cdef int64_t messages = budget.message_limit - self.unread_messages - self.granted_messages
+        cdef int64_t unmatched = self.unread_messages - self.matched_messages
+        cdef int64_t messages = max(0, budget.message_limit - unmatched - self.granted_messages)
         cdef int64_t wanted = min(self.standing + self.demand, budget.endpoint_limit - self.unread)
         cdef int64_t size = wanted - self.granted
         # Wait until half is used up, so that credit costs a frame only now and then.
-        cdef bint bytes_due = size > 0 and (size >= self.granted or self.demand > self.granted)
+        cdef bint bytes_due = size > 0 and (
+            size >= self.granted or self.demand > self.granted or self.wants_full_credit
+        )
         cdef bint messages_due = messages > 0 and messages >= self.granted_messages
         if not (bytes_due or messages_due) or not self.is_open:
             return 0
@@ -127,6 +132,7 @@ cdef class Window(Entry):
         size = max(size, 0)
         if size == 0 and not messages_due:
             return 0
+        self.wants_full_credit = False
         self.granted += size
         self.granted_messages += messages
         budget.committed += size

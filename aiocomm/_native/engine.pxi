@@ -105,7 +105,7 @@ cdef class Engine:
             trim_spares(0, 0)
 
     def disown(self):
-        """Refuse everything from now on: this is a forked child, and the links are its parent's."""
+        """Refuse everything from now on: this is a forked child, with its parent's links."""
         self.forked = True
         self.thread = 0
 
@@ -233,7 +233,8 @@ cdef class Engine:
     def reap_dropped(self):
         dropped, self.dropped = self.dropped, []
         if not self.forked:
-            for operation in dropped:
+            # Oldest first, so that the messages they give back are matched again in order.
+            for operation in sorted(dropped, key=order_of):
                 (<Operation>operation).cancel()
 
     # Progress.
@@ -243,7 +244,8 @@ cdef class Engine:
         self.satisfied = False
         if not source.poll():
             return False
-        source.used = True
+        # It may have stopped early, with frames in hand that nothing else would wake us for.
+        self.activate(source)
         return True
 
     cdef int run_ready(self) except -1:

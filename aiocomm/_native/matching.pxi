@@ -115,7 +115,8 @@ cdef class Mailbox(Entry):
     cdef int post(self, Receive receive) except -1:
         cdef Arrival arrival = self.find(receive.tag, receive.mask)
         if arrival is not None:
-            receive.take(arrival)
+            if receive.take(arrival) and arrival.mailbox.channel.window.granted_messages == 0:
+                arrival.mailbox.channel.window.replenish()
             return 0
         error = self.end_error()
         if error is not None:

@@ -26,6 +26,10 @@ cdef char* map_private(size_t size, bint huge) except NULL:
     return <char*>data
 
 
+cdef inline void prefer_huge_pages(char* data, size_t size) noexcept:
+    madvise(<void*>round_up(<size_t>data, PAGE), size - PAGE, MADV_HUGEPAGE)
+
+
 cdef Mapping take_spare(int index) noexcept:
     global spare_count, spare_bytes
     cdef Mapping mapping = spare_blocks[index]

@@ -18,6 +18,10 @@ cdef class Entry:
         return 0
 
 
+def order_of(Entry entry):
+    return entry.order
+
+
 @cython.final
 cdef class Queue:
     """Entries in order. The index by tag exists only once a search has needed it."""

@@ -80,9 +80,8 @@ cdef class Receive(Operation):
                 return False
         if arrival.queue is not None:
             arrival.mailbox.remove(arrival)
-        self.arrival = arrival
+        arrival.pair(self)
         self.copied = 0
-        arrival.receive = self
         arrival.direct = direct
         if arrival.layout.flags & (FLAG_PARKED | FLAG_ACK_MATCH):
             arrival.on_match()
@@ -117,23 +116,17 @@ cdef class Receive(Operation):
         self.state = PENDING
         self.settle(CANCELLED, None)
         if arrival is not None:
-            try:
-                arrival.rescue()
-            except MemoryError as error:
-                # Losing one message silently would be worse than losing the connection loudly.
-                self.arrival = arrival.receive = None
-                arrival.drop()
-                arrival.mailbox.channel.link.fail(error)
-                return True
-            self.arrival = None
             arrival.put_back()
         self.buffer = None
         return True
 
     cdef int abandon(self) except -1:
-        if self.state == PENDING or self.arrival is not None:
-            self.abandoned = True
-            self.engine.cancel_soon(self)
+        if self.state != PENDING and self.arrival is None:
+            return 0
+        self.abandoned = True
+        if self.engine.closed:
+            return self.cancel()  # no turn will come, and there is no queue left to disturb
+        self.engine.cancel_soon(self)
         if self.arrival is not None:
             self.arrival.rescue()  # now, before the user writes to the buffer again
         return 0
@@ -155,7 +148,7 @@ cdef class Receive(Operation):
                 result = self.decode(arrival)
             if self.style == RETURN_MESSAGE:
                 result = new_record(Message, result, arrival.tag, arrival.mailbox.source())
-        self.arrival = arrival.receive = None
+        arrival.unpair()
         arrival.mailbox.channel.window.release(arrival.charge)
         if self.style == FILL_WITH_MANY:
             result = self.take_waiting(arrival.body_size)
@@ -171,7 +164,7 @@ cdef class Receive(Operation):
         except (NotSupportedError, MemoryError) as error:
             self.cancel()
             self.outcome = error.with_traceback(None)
-        except (ValueError, TypeError, OverflowError, RecursionError, LookupError) as error:
+        except Exception as error:
             self.outcome = arrival.mailbox.channel.protocol_error(f"unreadable data ({error})")
             arrival.drop()
         self.state = FAILED
@@ -216,7 +209,9 @@ cdef int swap_start(array, size_t nbytes) except -1:
 
 cdef inline uint64_t parse_bits(value, str name) except? 0xFFFFFFFFFFFFFFFFULL:
     try:
-        return PyLong_AsUnsignedLongLong(value if PyLong_CheckExact(value) else PyNumber_Index(value))
+        if not PyLong_CheckExact(value):
+            value = PyNumber_Index(value)
+        return PyLong_AsUnsignedLongLong(value)
     except OverflowError:
         raise ValueError(f"a {name} must be from 0 to 2**64 - 1, not {value}") from None
     except TypeError:

@@ -9,7 +9,10 @@ cdef object READY = object()
 
 cdef object fresh_copy(error):
     # One error fails many operations; raising the same object would chain their tracebacks.
-    duplicate = copy.copy(error)
+    try:
+        duplicate = copy.copy(error)
+    except Exception:
+        return error  # its constructor does not take its own `args`
     duplicate.__cause__ = error.__cause__
     duplicate.__suppress_context__ = True
     return duplicate.with_traceback(error.__traceback__)
@@ -103,12 +106,15 @@ cdef class Request:
         raise TypeError("requests come from operations such as send and recv")
 
     def __del__(self):
-        if self.operation is not None and self.operation.request == <PyObject*>self:
-            self.operation.request = NULL
-        if self.engine is not None and not self.noticed:
-            self.notice()
-            if self.operation is not None and not self.engine.forked:
-                self.operation.abandon()
+        cdef Operation operation = self.operation
+        if self.engine is None:
+            return
+        if operation is not None:
+            operation.request = NULL
+            # An await that began may have broken off without claiming the result.
+            if not (self.engine.forked or (self.noticed and operation.state == FAILED)):
+                operation.abandon()
+        self.notice()
 
     __class_getitem__ = classmethod(types.GenericAlias)
 
@@ -190,7 +196,9 @@ cdef class Request:
             if engine.stepping is not None:
                 operation.waiter = engine.stepping
                 return operation
-            if operation.waiter is not None and not operation.waiter.done():
+            if isinstance(operation.waiter, Operation) or (
+                operation.waiter is not None and not operation.waiter.done()
+            ):
                 raise StateError("the request already has an awaiter")
             engine.spin(operation)
             if operation.state == PENDING:
@@ -200,6 +208,7 @@ cdef class Request:
         if not self.has_yielded and engine.check_overdue():
             self.has_yielded = True
             return None
+        self.has_yielded = False
         return READY
 
     def __await__(self):
@@ -209,17 +218,20 @@ cdef class Request:
         return self
 
     def __next__(self):
-        return aio_next(self)
+        return next(self)  # through the slot that aio_install_await fills
 
     def send(self, value):
         return next(self)
 
     def throw(self, error, value=None, traceback=None):
-        self.cancel()
+        cdef Operation operation = self.operation
+        if operation is not None and operation.waiter is self.engine.stepping:
+            operation.waiter = None  # that routine is awake, and may go on to wait elsewhere
+        if not self.engine.forked:
+            self.cancel()
         self.notice()
-        if self.operation is not None and self.operation.state == PENDING:
-            self.operation.waiter = None
-            self.operation.abandoned = True
+        if operation is not None and operation.state == PENDING:
+            operation.abandoned = True
         if value is None:
             raise error
         raise value if isinstance(value, BaseException) else error(value)

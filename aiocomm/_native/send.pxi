@@ -7,9 +7,6 @@ cdef enum Stage:
     LEAVING  # the link has taken its last frame, and still reads from the buffer
     LEFT
 
-cdef enum:
-    MAX_PARKED_SKIPS = 64
-
 
 @cython.final
 cdef class Send(Operation):
@@ -58,6 +55,11 @@ cdef class Send(Operation):
             self.offset = self.size
             self.engine.spend(EFFORT_OF_FRAME + self.size)
             return self.sent_last_frame(status)
+        if self.size == 0:
+            # Its last byte is what commits a transfer; without one it could not be withdrawn.
+            payload.seal(b"\0")
+            self.size = 1
+            return self.announce()
         if charge > channel.credit:
             header.flags |= FLAG_PARKED
         header.number = channel.unused_number()
@@ -74,10 +76,9 @@ cdef class Send(Operation):
         if header.flags & FLAG_PARKED:
             self.stage = PARKED
             channel.parked.append(self)
+            channel.least_parked = min(channel.least_parked, charge)
             return OK
         channel.credit -= charge
-        if self.size == 0:
-            return self.sent_last_frame(status)
         return MORE if self.enter_lane() else OK
 
     cdef bint enter_lane(self) except -1:
@@ -104,9 +105,7 @@ cdef class Send(Operation):
 
     cdef int unpark(self) except -1:
         self.leave()
-        if self.size == 0:
-            self.sent_last_frame(OK)
-        elif self.enter_lane():
+        if self.enter_lane():
             self.channel.link.submit(self)
         return 0
 
@@ -203,18 +202,20 @@ cdef int start_parked(Channel channel) except -1:
     """Spend new credit on the parked sends that it covers, oldest first."""
     cdef Send send = <Send>channel.parked.first
     cdef Send following
-    cdef uint64_t charge
-    cdef int skipped = 0
-    while send is not None and skipped < MAX_PARKED_SKIPS:
+    cdef uint64_t charge, least = UINT64_MAX
+    while send is not None:
+        if channel.credit < channel.least_parked:
+            return 0
         following = <Send>send.after
         charge = charge_for(send.size)
         if charge > channel.credit:
-            skipped += 1
+            least = min(least, charge)
         else:
             channel.credit -= charge
             channel.send_control(FRAME_START, send.number, charge)
             send.unpark()
         send = following
+    channel.least_parked = least
     return 0
 
 
@@ -327,6 +328,8 @@ cdef int send_now(Channel channel, uint32_t context, data, tag) except -1:
             send.abandoned = True
             return send.let_go_of_buffer()
         send.withdraw(CANCELLED, None)
+    elif channel.credit < charge_for(send.size) <= channel.standing_credit:
+        channel.ask_for_full_credit()
     channel.engine.poll(channel.link)  # so that a caller who only ever retries gets on
     raise WouldBlockError(
         f"{channel.peer_name} cannot take {send.size} bytes now; await send(), which waits"

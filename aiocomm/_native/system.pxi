@@ -73,7 +73,6 @@ cdef extern from "ring.h" nogil:
 
 cdef extern from "await.h":
     ctypedef object (*aio_step_fn)(object awaitable, int* finished)
-    object aio_next(object awaitable)
     void aio_install_await(PyTypeObject* kind, aio_step_fn step)
     object aio_new_record(object kind, Py_ssize_t size)
 
