@@ -98,6 +98,7 @@ cdef class Request:
     cdef Engine engine
     cdef Operation operation  # None for a send that finished inside the call
     cdef bint noticed
+    cdef bint awaited
     cdef bint has_yielded
     cdef bint released
     cdef object rewrite_error
@@ -112,8 +113,9 @@ cdef class Request:
         if operation is not None:
             operation.request = NULL
             # An await that began may have broken off without claiming the result.
-            if not (self.engine.forked or (self.noticed and operation.state == FAILED)):
-                operation.abandon()
+            if not self.noticed or (self.awaited and operation.state != FAILED):
+                if not self.engine.forked:
+                    operation.abandon()
         self.notice()
 
     __class_getitem__ = classmethod(types.GenericAlias)
@@ -192,6 +194,7 @@ cdef class Request:
             engine.check_usable()
             raise StateError("only the worker's own thread can await; here, call result(timeout)")
         self.notice()
+        self.awaited = True
         if operation is not None and operation.state == PENDING and not self.released:
             if engine.stepping is not None:
                 operation.waiter = engine.stepping
