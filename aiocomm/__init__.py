@@ -26,6 +26,8 @@ from aiocomm.errors import (
 )
 from aiocomm.messages import ANY, Message, Status
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ANY",
     "AbortedError",

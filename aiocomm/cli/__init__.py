@@ -2,13 +2,18 @@
 
 import click
 
+import aiocomm
+from aiocomm.cli.bench import bench_command
+from aiocomm.cli.info import info
 from aiocomm.cli.run import run
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="aiocomm", message="aiocomm %(version)s")
+@click.version_option(aiocomm.__version__, message="aiocomm %(version)s")
 def main() -> None:
     """Awaitable messages and collectives for asyncio."""
 
 
 main.add_command(run)
+main.add_command(bench_command())
+main.add_command(info)

@@ -1,0 +1,1 @@
+"""The benchmark. `rows` says what is measured, and `loops` how aiocomm does each row."""

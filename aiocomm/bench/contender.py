@@ -1,0 +1,137 @@
+"""A library under test, and its running ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiocomm
+from aiocomm.bench.rows import Row, Setup
+
+_PATIENCE_SECONDS = 60
+_POLL_SECONDS = 0.5
+_EXIT_SECONDS = 3
+_LOG_LINES = 15
+# NumPy's import starts BLAS threads, which spin for a while.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class ContenderError(Exception):
+    """A contender crashed, hung or moved the wrong data."""
+
+
+class Launch(NamedTuple):
+    """Starts ranks that call `trial.serve`, and passes them an argument added to `command`."""
+
+    command: Sequence[str]
+    env: Mapping[str, str]
+
+
+class Contender(NamedTuple):
+    name: str
+    version: str
+    launch: Callable[[Setup], Launch]
+
+
+def _launch_aiocomm(setup: Setup) -> Launch:
+    run = [sys.executable, "-m", "aiocomm", "run", "-n", str(setup.ranks)]
+    env = {"AIOCOMM_SHARED_MEMORY": "no"} if setup.tcp_only else {}
+    return Launch([*run, "-m", "aiocomm.bench.loops"], env)
+
+
+AIOCOMM = Contender("aiocomm", aiocomm.__version__, _launch_aiocomm)
+
+
+class Job:
+    """A contender's ranks. They start when they are needed, also after `close`."""
+
+    def __init__(self, contender: Contender, setup: Setup) -> None:
+        self.contender = contender
+        self._setup = setup
+        self._resources = contextlib.ExitStack()
+        self._ranks: list[Connection] = []
+
+    def measure(self, row: Row, seconds: float) -> list[float]:
+        """Each batch's seconds per operation; none if the contender has no loop for the row."""
+        try:
+            if not self._ranks:
+                self._start()
+            if row.work.name not in self._loops:
+                return []
+            for rank in self._ranks:
+                rank.send((row.name, seconds))
+            samples, are_right = zip(*self._answers(), strict=True)
+        except (EOFError, ConnectionError, TimeoutError) as error:
+            what = "hung" if isinstance(error, TimeoutError) else "crashed"
+            raise ContenderError("\n".join([what, *self.close()[-_LOG_LINES:]])) from None
+        if not all(are_right):
+            raise ContenderError("moved the wrong data")
+        return list(samples[0])
+
+    def close(self) -> list[str]:
+        """End the ranks, and return the lines that they printed."""
+        self._output: list[str] = []
+        self._ranks = []
+        self._resources.close()
+        return self._output
+
+    def _start(self) -> None:
+        enter = self._resources.enter_context
+        # Only this user can enter the directory, so what comes over the socket is safe to unpickle.
+        directory = Path(enter(tempfile.TemporaryDirectory(prefix="aiocomm-bench-")))
+        self._process = enter(self._running(directory))
+        for _ in range(self._setup.ranks):
+            self._wait_for(self._listener)
+            self._ranks.append(enter(Connection(self._listener.accept()[0].detach())))
+        self._loops = self._answers()[0]
+
+    @contextlib.contextmanager
+    def _running(self, directory: Path) -> Iterator[subprocess.Popen[bytes]]:
+        command, env = self.contender.launch(self._setup)
+        with socket.socket(socket.AF_UNIX) as self._listener, open(directory / "log", "wb") as log:
+            self._listener.bind(str(directory / "socket"))
+            self._listener.listen()
+            process = subprocess.Popen(
+                [*command, self._listener.getsockname()],
+                env={**os.environ, **_ONE_THREAD, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+            try:
+                yield process
+            finally:
+                _see_out(process)
+                self._output = (directory / "log").read_text(errors="replace").splitlines()
+
+    def _answers(self) -> list[Any]:
+        answers = []
+        for rank in self._ranks:
+            self._wait_for(rank)
+            answers.append(rank.recv())
+        return answers
+
+    def _wait_for(self, source: socket.socket | Connection) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not wait([source], _POLL_SECONDS):
+            if self._process.poll() is not None:
+                raise EOFError
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+
+def _see_out(launcher: subprocess.Popen[bytes]) -> None:
+    for insist in (launcher.terminate, launcher.kill):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launcher.wait(_EXIT_SECONDS)
+        insist()
+    launcher.wait()

@@ -1,0 +1,159 @@
+"""The benchmark's progress and results, for people and as JSON."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+
+from aiocomm._fast import vector_instructions
+from aiocomm.bench.contender import Contender
+from aiocomm.bench.rows import Row
+from aiocomm.bench.runner import Effort, Results, Timing, measure, speedup
+from aiocomm.config import Options
+
+_FIGURE_KEYS = {
+    "bandwidth": "bytes_per_second",
+    "bus bandwidth": "bus_bytes_per_second",
+    "rate": "messages_per_second",
+    "cpu": "cpu_share",
+}
+
+
+def measure_with_progress(
+    contenders: Sequence[Contender], rows: Sequence[Row], effort: Effort
+) -> Results:
+    """`measure`, with a bar on a terminal's stderr and a line a round on any other."""
+    console = Console(stderr=True, highlight=False)
+    turns = len(rows) * len(contenders)
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    # A thread that redraws would take CPU from the ranks.
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as progress:
+        task = progress.add_task("", total=effort.rounds * turns)
+
+        def on_turn(row: Row, contender: Contender) -> None:
+            finished_rounds, turn = divmod(int(progress.tasks[0].completed), turns)
+            stage = f"round {finished_rounds + 1} of {effort.rounds}"
+            if turn == 0 and not console.is_terminal:
+                console.print(f"measuring, {stage}")
+            description = f"{stage}: {row.name}, {contender.name}"
+            progress.update(task, advance=1, description=description, refresh=True)
+
+        return measure(contenders, rows, effort, on_turn)
+
+
+def conditions(contenders: Sequence[Contender], effort: Effort) -> dict[str, Any]:
+    """What a reader needs to know to compare two runs."""
+    with open("/proc/cpuinfo") as lines:
+        models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    options = Options.load({}).describe()
+    return {
+        "cpu": models[0] if models else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "vector_instructions": vector_instructions(),
+        "versions": {
+            **{contender.name: contender.version for contender in contenders},
+            "Python": platform.python_version(),
+            "NumPy": np.__version__,
+        },
+        "options": {name: value for name, value, source in options if source != "default"},
+        **effort._asdict(),
+    }
+
+
+def as_json(results: Results, conditions: dict[str, Any]) -> dict[str, Any]:
+    def outcome(row: Row, timing: Timing) -> dict[str, Any]:
+        seconds = timing.seconds
+        figure = None if seconds is None else row.figure(seconds)
+        return {"seconds": seconds, _FIGURE_KEYS[row.work.figure]: figure, **vars(timing)}
+
+    rows = [
+        {
+            "name": row.name,
+            "work": row.work.name,
+            "bytes": row.nbytes,
+            **row.setup._asdict(),
+            "speedup": speedup(timings),
+            "results": {name: outcome(row, timing) for name, timing in timings.items()},
+        }
+        for row, timings in results.items()
+    ]
+    return {"conditions": conditions, "rows": rows}
+
+
+def print_table(results: Results, conditions: dict[str, Any]) -> None:
+    ours, *rivals = next(iter(results.values()))
+    headings = [ours, "throughput", *rivals, *(["speedup", ""] if rivals else [])]
+    columns = [Column(heading, justify="right", no_wrap=True) for heading in headings]
+    table = Table(Column("row", no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row, timings in results.items():
+        first, *others = (_time_cell(row, timing) for timing in timings.values())
+        verdict = _verdict_cells(speedup(timings)) if rivals else []
+        table.add_row(row.name, first, _figure_cell(row, timings[ours].seconds), *others, *verdict)
+    console = Console(highlight=False)
+    # A narrow terminal or a pipe must not cost a figure its digits.
+    console.width = max(console.width, 100)
+    console.print(table)
+    for note in _notes(results, conditions):
+        console.print(note, markup=False, soft_wrap=True)
+
+
+def _notes(results: Results, conditions: dict[str, Any]) -> list[str]:
+    notes = ["Times are medians, on the slowest rank. Latency is half a round trip."]
+    if any(row.work.figure == "bus bandwidth" for row in results):
+        notes.append("A collective's throughput is NCCL's bus bandwidth.")
+    if speedups := [ratio for timings in results.values() if (ratio := speedup(timings))]:
+        lost = sum(ratio < 1 for ratio in speedups)
+        notes.append(f"Speedup is against the fastest rival: lost {lost} of {len(speedups)} rows.")
+    notes.append("{cpu}, {cores} cores, {vector_instructions}".format(**conditions))
+    notes.append(", ".join(map(" ".join, conditions["versions"].items())))
+    if options := conditions["options"]:
+        notes.append(f"Not the defaults: {', '.join(map('='.join, options.items()))}")
+    return notes
+
+
+def _time_cell(row: Row, timing: Timing) -> str:
+    if timing.seconds is None:
+        return "[red]FAILED[/]" if timing.error else "-"
+    if row.work.figure == "cpu":
+        return f"{_digits(100 * row.figure(timing.seconds))}% CPU"
+    if timing.seconds < 1e-3:
+        return f"{_digits(timing.seconds * 1e6)} us"
+    return f"{_digits(timing.seconds * 1e3)} ms"
+
+
+def _figure_cell(row: Row, seconds: float | None) -> str:
+    if seconds is None or row.work.figure == "cpu":
+        return ""
+    figure = row.figure(seconds)
+    if row.work.figure == "rate":
+        return f"{_digits(figure / 1e6)} M/s"
+    return f"{_digits(figure / 1e9)} GB/s" if figure >= 1e9 else f"{_digits(figure / 1e6)} MB/s"
+
+
+def _verdict_cells(ratio: float | None) -> list[str]:
+    if ratio is None:
+        return ["-", ""]
+    if ratio < 1:
+        return [f"[red]{_digits(ratio)}x[/]", "[bold red]LOST[/]"]
+    return [f"[green]{_digits(ratio)}x[/]", ""]
+
+
+def _digits(number: float) -> str:
+    """Three significant digits, and never an exponent."""
+    decimals = 2 - math.floor(math.log10(number)) if number > 0 else 0
+    return f"{number:.{min(max(decimals, 0), 3)}f}"

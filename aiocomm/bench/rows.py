@@ -1,0 +1,144 @@
+"""What is measured. Every contender gets its buffers, and the right answer, from here."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocomm.errors import ConfigError
+from aiocomm.units import format_size
+
+Array = NDArray[np.float32]
+
+IDLE_SECONDS = 0.25  # one wait of the `idle` work
+_PERIOD = 8191  # a prime, so that a misplaced chunk shows; small, so that sums are exact
+_KIB, _MIB = 1 << 10, 1 << 20
+
+
+class Setup(NamedTuple):
+    """How a contender's job is started."""
+
+    ranks: int = 2
+    tcp_only: bool = False
+
+
+_USUAL = Setup()
+
+
+@dataclass(frozen=True)
+class Work:
+    """A kind of row. A contender does it with its loop of the same name."""
+
+    name: str
+    expected: Callable[[Row, int], Array]
+    """What a rank's target holds afterwards."""
+    figure: Literal["bandwidth", "bus bandwidth", "rate", "cpu"] = "bandwidth"
+    bus_factor: Callable[[int], float] = lambda ranks: 1
+    steps: int = 1
+    """A pass of the loop counts as this many operations."""
+    source_is_a_share: bool = False
+    clock: Callable[[], float] = time.perf_counter
+
+
+@dataclass(frozen=True)
+class Row:
+    work: Work
+    nbytes: int
+    """The size of the larger of a rank's two buffers, as NCCL's tests count it."""
+    setup: Setup = _USUAL
+
+    @property
+    def name(self) -> str:
+        ranks = f"{self.setup.ranks}ranks-" * (self.setup.ranks != _USUAL.ranks)
+        size = f"-{format_size(self.nbytes).replace(' ', '')}" * (self.work.figure != "cpu")
+        return f"{'tcp-' * self.setup.tcp_only}{ranks}{self.work.name}{size}"
+
+    def source(self, rank: int) -> Array:
+        """The data that `rank` starts with."""
+        count = self.nbytes // 4 // (self.setup.ranks if self.work.source_is_a_share else 1)
+        return np.resize(np.arange(_PERIOD, dtype=np.float32) + rank * _PERIOD, count)
+
+    def figure(self, seconds: float) -> float:
+        """Bytes a second, messages a second or a share of one core, given an operation's time."""
+        if self.work.figure == "cpu":
+            return seconds / IDLE_SECONDS
+        if self.work.figure == "rate":
+            return 1 / seconds
+        return self.nbytes * self.work.bus_factor(self.setup.ranks) / seconds
+
+
+def _from_the_peer(row: Row, rank: int) -> Array:
+    return row.source(1 - rank)
+
+
+def _from_rank_0(row: Row, rank: int) -> Array:
+    return row.source(0) if rank else np.empty(0, np.float32)
+
+
+def _summed(row: Row, rank: int) -> Array:
+    total = row.source(0)
+    for other in range(1, row.setup.ranks):
+        total += row.source(other)
+    return total
+
+
+def _summed_share(row: Row, rank: int) -> Array:
+    return np.split(_summed(row, rank), row.setup.ranks)[rank]
+
+
+def _gathered(row: Row, rank: int) -> Array:
+    return np.concatenate([row.source(other) for other in range(row.setup.ranks)])
+
+
+def _exchanged(row: Row, rank: int) -> Array:
+    ranks = row.setup.ranks
+    return np.concatenate([np.split(row.source(other), ranks)[rank] for other in range(ranks)])
+
+
+def _others_share(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+LATENCY = Work("latency", _from_the_peer, steps=2)
+RATE = Work("rate", _from_rank_0, "rate")
+STREAM = Work("stream", _from_rank_0)
+IDLE = Work("idle", _from_rank_0, "cpu", clock=time.process_time)
+ALLREDUCE = Work("allreduce", _summed, "bus bandwidth", lambda ranks: 2 * _others_share(ranks))
+ALLGATHER = Work("allgather", _gathered, "bus bandwidth", _others_share, source_is_a_share=True)
+REDUCE_SCATTER = Work("reduce_scatter", _summed_share, "bus bandwidth", _others_share)
+BROADCAST = Work("broadcast", _from_rank_0, "bus bandwidth")
+ALLTOALL = Work("alltoall", _exchanged, "bus bandwidth", _others_share)
+
+ROWS = (
+    *(Row(LATENCY, nbytes) for nbytes in (8, 64 * _KIB, _MIB, 64 * _MIB)),
+    Row(RATE, 64),
+    Row(STREAM, _MIB),
+    *(Row(ALLREDUCE, nbytes) for nbytes in (8, 64 * _KIB, _MIB, 64 * _MIB)),
+    *(
+        Row(work, nbytes)
+        for work in (ALLGATHER, REDUCE_SCATTER, BROADCAST, ALLTOALL)
+        for nbytes in (_MIB, 16 * _MIB)
+    ),
+    Row(IDLE, 8),
+    *(Row(ALLREDUCE, nbytes, Setup(ranks=4)) for nbytes in (8, _MIB, 64 * _MIB)),
+    *(Row(LATENCY, nbytes, Setup(tcp_only=True)) for nbytes in (8, _MIB)),
+    Row(ALLREDUCE, 64 * _MIB, Setup(tcp_only=True)),
+)
+
+
+def select_rows(patterns: Sequence[str]) -> list[Row]:
+    """The rows that a name, a name's first words or a glob picks; with no patterns, all."""
+
+    def picks(pattern: str, row: Row) -> bool:
+        return any(fnmatch(row.name.lower(), pattern.lower() + rest) for rest in ("", "-*"))
+
+    for pattern in patterns:
+        if not any(picks(pattern, row) for row in ROWS):
+            raise ConfigError(f"No row is named {pattern!r}. --list shows their names.")
+    return [row for row in ROWS if any(picks(pattern, row) for pattern in patterns or ["*"])]

@@ -1,0 +1,77 @@
+"""Takes contenders through the rows in turn, so that they all meet the same noise."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from aiocomm.bench.contender import Contender, ContenderError, Job
+from aiocomm.bench.rows import Row
+
+_TOO_SLOW_TO_REPEAT = 1.0  # seconds for one operation
+
+
+class Effort(NamedTuple):
+    rounds: int
+    seconds: float
+    """For one contender, on one row, in one round."""
+
+
+FULL = Effort(rounds=3, seconds=0.5)
+QUICK = Effort(rounds=1, seconds=0.05)
+
+
+@dataclass
+class Timing:
+    """How one contender did on one row."""
+
+    samples: list[float] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        return statistics.median(self.samples) if self.samples and not self.error else None
+
+
+Results = dict[Row, dict[str, Timing]]
+
+
+def measure(
+    contenders: Sequence[Contender],
+    rows: Sequence[Row],
+    effort: Effort,
+    on_turn: Callable[[Row, Contender], object] = lambda row, contender: None,
+) -> Results:
+    """Time every row. Each round has new processes, and another contender goes first."""
+    results = {row: {contender.name: Timing() for contender in contenders} for row in rows}
+    for round_number in range(effort.rounds):
+        first = round_number % len(contenders)
+        order = [*contenders[first:], *contenders[:first]]
+        for setup in dict.fromkeys(row.setup for row in rows):
+            with contextlib.ExitStack() as stack:
+                jobs = [Job(contender, setup) for contender in order]
+                for job in jobs:
+                    stack.callback(job.close)
+                for row, job in [(row, job) for row in rows if row.setup == setup for job in jobs]:
+                    on_turn(row, job.contender)
+                    _take_turn(job, row, effort.seconds, results[row][job.contender.name])
+    return results
+
+
+def _take_turn(job: Job, row: Row, seconds: float, timing: Timing) -> None:
+    if timing.error or (timing.seconds or 0) > _TOO_SLOW_TO_REPEAT:
+        return
+    try:
+        timing.samples += job.measure(row, seconds)
+    except ContenderError as error:
+        timing.error = str(error)
+
+
+def speedup(timings: dict[str, Timing]) -> float | None:
+    """How many times faster the first contender is than the fastest of the others."""
+    ours, *others = (timing.seconds for timing in timings.values())
+    best = min((seconds for seconds in others if seconds is not None), default=None)
+    return best / ours if best is not None and ours else None

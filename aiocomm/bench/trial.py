@@ -1,0 +1,86 @@
+"""A rank's side of the benchmark: the timing and checking that all contenders share."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from multiprocessing.connection import Client
+from typing import TypeVar
+
+import numpy as np
+
+from aiocomm.bench.rows import ROWS, Row
+
+_Comm = TypeVar("_Comm")
+Slowest = Callable[[float], Awaitable[float]]
+"""Waits for all ranks, and gives the largest of their numbers."""
+
+_BATCHES = 5
+_MOST_GROWTH = 8
+
+
+class Trial:
+    """One row, measured once. A loop moves `source` into `target` for each item of each batch.
+
+    Before its first batch, a loop may replace the buffers with copies in memory of its own.
+    """
+
+    def __init__(self, row: Row, rank: int, slowest: Slowest, seconds: float) -> None:
+        self.rank = rank
+        self.source = row.source(rank)
+        self._expected = row.work.expected(row, rank)
+        self.target = np.full_like(self._expected, np.nan)
+        self.samples: list[float] = []
+        self._work = row.work
+        self._slowest = slowest
+        self._seconds = seconds
+
+    async def batches(self) -> AsyncIterator[range]:
+        """Warm up with growing batches, then time some. Every rank gets the same sizes."""
+        share = self._seconds / (_BATCHES + 2)
+        count, spent, is_warm = 1, 0.0, False
+        while not self.samples or (len(self.samples) < _BATCHES and spent < self._seconds):
+            await self._slowest(0)
+            started, clock_started = time.perf_counter(), self._work.clock()
+            yield range(count)
+            measured, elapsed = self._work.clock() - clock_started, time.perf_counter() - started
+            measured, elapsed = await self._slowest(measured), await self._slowest(elapsed)
+            spent += elapsed
+            if is_warm:
+                self.samples.append(measured / count / self._work.steps)
+            # One slow pass may be page faults or a connection being made, so it is not enough.
+            elif elapsed > share / 2 and spent > elapsed:
+                is_warm, spent = True, 0.0
+                self.target.fill(np.nan)
+            count = max(1, min(round(count * share / elapsed), count * _MOST_GROWTH))
+
+    def is_right(self) -> bool:
+        return np.array_equal(self.target, self._expected)
+
+
+async def serve(
+    comm: _Comm,
+    rank: int,
+    slowest: Slowest,
+    loops: Mapping[str, Callable[[_Comm, Trial], Awaitable[None]]],
+) -> None:
+    """Measure the rows that the runner asks for, until it hangs up.
+
+    In between, a rank sleeps on the runner's socket and takes no CPU from other contenders.
+    """
+    rows = {row.name: row for row in ROWS}
+    with Client(sys.argv[-1]) as runner:
+        runner.send(list(loops))
+        while True:
+            try:
+                name, seconds = runner.recv()
+            except (EOFError, ConnectionError):
+                return
+            trial = Trial(rows[name], rank, slowest, seconds)
+            await loops[rows[name].work.name](comm, trial)
+            outcome = trial.samples, trial.is_right()
+            del trial
+            with contextlib.suppress(ConnectionError):
+                runner.send(outcome)

@@ -1,0 +1,61 @@
+"""`aiocomm bench`: how fast aiocomm is on this machine."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import click
+
+from aiocomm.bench.contender import AIOCOMM, Contender
+from aiocomm.bench.rows import select_rows
+from aiocomm.bench.runner import FULL, QUICK
+from aiocomm.errors import ConfigError
+
+
+def bench_command(
+    rivals: Callable[[], Sequence[Contender]] = list, save_to: Path | None = None
+) -> click.Command:
+    """The command, with other libraries to run beside aiocomm and a file for its JSON."""
+
+    @click.command()
+    @click.argument("patterns", nargs=-1, metavar="[ROW]...")
+    @click.option("--quick", is_flag=True, help="One short round: rough figures.")
+    @click.option("--json", "wants_json", is_flag=True, help="Print JSON, not a table.")
+    @click.option("--list", "only_list", is_flag=True, help="Print the rows' names and stop.")
+    def bench(patterns: tuple[str, ...], quick: bool, wants_json: bool, only_list: bool) -> None:
+        """Measure messages and collectives on this machine.
+
+        A ROW is a name (latency-8B), its start (allreduce, tcp) or a glob ('*-1MiB').
+        """
+        from aiocomm.bench import report  # rich is slow to import, and `run` does without
+
+        effort = QUICK if quick else FULL
+        try:
+            rows = select_rows(patterns)
+            if only_list:
+                click.echo("\n".join(row.name for row in rows))
+                return
+            contenders = [AIOCOMM, *rivals()]
+            conditions = report.conditions(contenders, effort)
+        except ConfigError as error:
+            raise click.ClickException(str(error)) from error
+
+        results = report.measure_with_progress(contenders, rows, effort)
+        text = json.dumps(report.as_json(results, conditions), indent=2)
+        if wants_json:
+            click.echo(text)
+        else:
+            report.print_table(results, conditions)
+        if save_to:
+            save_to.write_text(text + "\n")
+            click.echo(f"The JSON is in {save_to}", err=True)
+        for row, timings in results.items():
+            for name, timing in timings.items():
+                if timing.error:
+                    click.echo(f"{row.name}: {name} {timing.error}", err=True)
+        sys.exit(any(timings[AIOCOMM.name].error for timings in results.values()))
+
+    return bench

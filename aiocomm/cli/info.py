@@ -1,0 +1,47 @@
+"""`aiocomm info`: what a worker on this machine would use."""
+
+from __future__ import annotations
+
+import platform
+import warnings
+
+import click
+
+import aiocomm
+from aiocomm._fast import supported_vector_instructions, vector_instructions
+from aiocomm.errors import AiocommError
+
+
+@click.command()
+def info() -> None:
+    """Show the version, transports and options in effect."""
+    from rich.console import Console  # slow to import, and `run` does without
+    from rich.table import Column, Table
+
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            worker = aiocomm.Worker()
+        transports = worker.statistics().transports
+    except AiocommError as error:
+        raise click.ClickException(str(error)) from error
+    for warning in caught or ():
+        click.echo(f"Warning: {warning.message}", err=True)
+
+    supported = ", ".join(supported_vector_instructions())
+    facts = {
+        "version": aiocomm.__version__,
+        "python": f"{platform.python_version()} on {platform.machine()}",
+        "transports": ", ".join(transports),
+        "vector instructions": f"{vector_instructions()} (this CPU runs {supported})",
+        "host id": f"{worker.host_id:#018x}" if worker.host_id else "0 (none in host_id_file)",
+    }
+    summary = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
+    for fact in facts.items():
+        summary.add_row(*fact)
+    options = Table("option", Column("value", overflow="fold"), "source", box=None, pad_edge=False)
+    for option in worker._options.describe():
+        options.add_row(*option, style=None if option.source == "default" else "bold cyan")
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(summary)
+    console.print()
+    console.print(options)

@@ -1,0 +1,85 @@
+"""`make bench`: aiocomm beside blocking mpi4py on Open MPI and on MPICH, in one run."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+import aiocomm
+from aiocomm.bench.contender import Contender, Launch
+from aiocomm.bench.rows import Setup
+from aiocomm.cli.bench import bench_command
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parent / "build" / "bench"
+
+
+def is_oversubscribed(setup: Setup) -> bool:
+    return setup.ranks > len(os.sched_getaffinity(0))
+
+
+def open_mpi_settings(setup: Setup) -> dict[str, str]:
+    env = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    # Open MPI counts cores and not their threads, so it can refuse a job that fits.
+    env["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+    env["OMPI_MCA_mpi_yield_when_idle"] = str(int(is_oversubscribed(setup)))
+    if setup.tcp_only:
+        env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp"}
+        env["OMPI_MCA_btl_tcp_if_include"] = "lo"
+    return env
+
+
+def mpich_settings(setup: Setup) -> dict[str, str]:
+    env = {"HYDRA_IFACE": "lo"}
+    if is_oversubscribed(setup):
+        env["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
+    if setup.tcp_only:
+        # libfabric, because the wheel's UCX cannot connect over loopback alone.
+        env |= {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi"}
+        env |= {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    return env
+
+
+def install(package: str) -> Path:
+    """An environment with `package` and mpi4py. Each MPI has its own, as their files collide."""
+    venv = BUILD / package
+    if not (venv / ".installed").exists():
+        click.echo(f"installing {package} and mpi4py in {venv}", err=True)
+        pip = [sys.executable, "-m", "pip", "--python", str(venv), "--disable-pip-version-check"]
+        for command in (
+            [sys.executable, "-m", "venv", "--without-pip", str(venv)],
+            [*pip, "install", "--quiet", "--only-binary=:all:", package, "mpi4py"],
+        ):
+            if subprocess.call(command, stdout=sys.stderr):
+                raise click.ClickException(f"Cannot install {package}; the reason is above.")
+        (venv / ".installed").touch()
+    return venv
+
+
+def mpi(name: str, package: str, settings: Callable[[Setup], dict[str, str]]) -> Contender:
+    venv = install(package)
+    site = [str(path) for path in venv.glob("lib/python*/site-packages")]
+    versions = {found.name: found.version for found in importlib.metadata.distributions(path=site)}
+    # The ranks borrow this environment's NumPy and timing code.
+    path = os.pathsep.join([*site, str(Path(aiocomm.__file__).parent.parent), *sys.path])
+
+    def launch(setup: Setup) -> Launch:
+        command = [venv / "bin/mpiexec", "-n", setup.ranks, venv / "bin/python", "-m", "mpi4py"]
+        command.append(HERE / "mpi_loops.py")
+        return Launch(list(map(str, command)), {"PYTHONPATH": path, **settings(setup)})
+
+    return Contender(name, f"{versions[package]} (mpi4py {versions['mpi4py']})", launch)
+
+
+def rivals() -> list[Contender]:
+    return [mpi("Open MPI", "openmpi", open_mpi_settings), mpi("MPICH", "mpich", mpich_settings)]
+
+
+if __name__ == "__main__":
+    bench_command(rivals, save_to=BUILD / "results.json")()
