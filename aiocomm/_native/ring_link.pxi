@@ -61,8 +61,11 @@ cdef class RingLink(Link):
         cdef char rings[64]
         if self.engine.forked:
             return
-        cdef ssize_t count = socket_recv(self.descriptor, rings, sizeof(rings), MSG_DONTWAIT)
-        if count == 0 or (count < 0 and errno != EAGAIN and errno != EINTR):
+        # To the end, because uvloop signals a socket that has been reset only once.
+        cdef ssize_t count = 1
+        while count > 0:
+            count = socket_recv(self.descriptor, rings, sizeof(rings), MSG_DONTWAIT)
+        if count == 0 or (errno != EAGAIN and errno != EINTR):
             self.peer_gone = True
             self.engine.loop.remove_reader(self.descriptor)
         self.engine.wake(self)

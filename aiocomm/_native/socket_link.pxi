@@ -24,6 +24,10 @@ cdef class SocketLink(Link):
     cdef bint after_data
     cdef object end_cause
 
+    # uvloop signals a socket that has an error only once, however much is left to read. So after a
+    # signal the link does not sleep until it has seen the socket empty.
+    cdef bint signalled, emptying
+
     def __init__(self, str transport, socket, size_t segment_size, bint in_process):
         Link.__init__(self, transport, segment_size)
         self.in_process = in_process
@@ -71,6 +75,7 @@ cdef class SocketLink(Link):
 
     def on_ready(self):
         if not self.engine.forked:
+            self.signalled = True
             self.engine.wake(self)
 
     cdef int poll(self) except -1:
@@ -92,11 +97,13 @@ cdef class SocketLink(Link):
     cdef bint has_work(self) noexcept:
         """Whether something is left to do that the socket will not signal."""
         return not self.broken and (
-            self.has_frame()
+            self.emptying
+            or self.has_frame()
             or (self.pending.size and self.staged == NULL and not self.write_failed)
         )
 
     cdef bint arm(self) except -1:
+        self.emptying = self.signalled
         self.loop_polls_it = not self.has_work()
         return self.loop_polls_it
 
@@ -290,6 +297,7 @@ cdef class SocketLink(Link):
             destination = self.inbox + self.inbox_end
         cdef ssize_t count = socket_recv(self.descriptor, destination, room, MSG_DONTWAIT)
         if count < 0 and (errno == EAGAIN or errno == EINTR):
+            self.signalled = self.emptying = False
             return False
         if count <= 0:
             if count < 0:
