@@ -25,9 +25,23 @@ def leaves_nothing_behind(request):
 
 
 @pytest.fixture
-async def leaves_nothing_on_the_loop():
+async def leaves_nothing_on_the_loop(request):
     with no_leaks():
+        watchdog = asyncio.get_running_loop().call_later(0.9 * time_limit(request), cancel_tasks)
         yield
+        watchdog.cancel()
+
+
+def time_limit(request):
+    if marker := request.node.get_closest_marker("timeout"):
+        return marker.args[0]
+    return float(request.config.getoption("timeout") or request.config.getini("timeout"))
+
+
+def cancel_tasks():
+    # uvloop swallows the exception that pytest-timeout raises, so a hung test would never end.
+    for task in asyncio.all_tasks():
+        task.cancel("the test ran out of time")
 
 
 @pytest.fixture(params=["shm", "tcp"])

@@ -43,6 +43,10 @@ class PeerProcess:
     def kill(self, number=signal.SIGKILL):
         self._process.send_signal(number)
 
+    def block_until_exit(self):
+        """Its exit status, with the test's own loop blocked meanwhile."""
+        return self._process.wait(60)
+
     async def wait(self):
         """Its exit status."""
         await until(lambda: self._process.poll() is not None)
