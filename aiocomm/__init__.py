@@ -24,6 +24,7 @@ from aiocomm.errors import (
     TruncatedError,
     WouldBlockError,
 )
+from aiocomm.launch.spawning import spawn
 from aiocomm.messages import ANY, Message, Status
 
 __version__ = "0.1.0"
@@ -53,5 +54,6 @@ __all__ = [
     "Worker",
     "WouldBlockError",
     "init",
+    "spawn",
     "unique_id",
 ]

@@ -40,10 +40,13 @@ class DiscardedError(AiocommError, RuntimeError):
 
 
 class RemoteError(AiocommError, RuntimeError):
-    """Code in another process raised an exception."""
+    """Code in another process raised an exception. From `spawn`, `rank` names the process."""
 
-    def __init__(self, message: str, type_name: str = "", traceback: str = "") -> None:
+    def __init__(
+        self, message: str, type_name: str = "", traceback: str = "", rank: int | None = None
+    ) -> None:
         super().__init__(message)
+        self.rank = rank
         self.type_name = type_name
         self.traceback = traceback
 

@@ -28,16 +28,16 @@ async def run_job(
     *,
     on_line: LineCallback,
     env: Mapping[str, str] | None = None,
-    keep_going: bool = False,
-    pass_fds: Sequence[int] = (),
+    keep_going: bool | Callable[[int], bool] = False,
+    pass_fds: Callable[[int], Sequence[int]] = lambda rank: (),
     stop: asyncio.Future[int] | None = None,
 ) -> list[RankExit]:
     """Run `command`, or `command(rank)`, as every rank, and return their exits by rank.
 
-    Ranks inherit this process's environment plus `env`, and the descriptors `pass_fds`.
+    Ranks inherit this process's environment plus `env`, and the descriptors `pass_fds(rank)`.
     `on_line` gets each line of output. It must not block; if it returns an awaitable, that pipe
-    waits for it. The first failure ends the job, unless `keep_going`. Giving `stop` a signal
-    number as its result ends the job with that signal.
+    waits for it. The first failure ends the job, unless `keep_going`, or `keep_going(rank)`, is
+    true. Giving `stop` a signal number as its result ends the job with that signal.
 
     Cancelling this, or an exception in `on_line`, sends the ranks SIGTERM. However the job is
     ended, SIGKILL follows a second later, and no rank outlives this call.
@@ -49,14 +49,17 @@ async def run_job(
         raise ConfigError("A command is a list of the program and its arguments.")
     if stop is None:
         stop = asyncio.get_running_loop().create_future()
+    tolerates = keep_going if callable(keep_going) else lambda rank: keep_going
 
     ranks: list[RankProcess] = []
     with ThreadPoolExecutor(world_size, "aiocomm-launch") as waiters:
         try:
             for rank, words in enumerate(commands):
                 environment = _environment(rank, world_size, address, env or {})
-                ranks.append(RankProcess(rank, words, environment, pass_fds, on_line, waiters))
-            await _supervise(ranks, keep_going, stop)
+                ranks.append(
+                    RankProcess(rank, words, environment, pass_fds(rank), on_line, waiters)
+                )
+            await _supervise(ranks, tolerates, stop)
             return [process.result() for process in ranks]
         finally:
             _signal_all(ranks, signal.SIGKILL)
@@ -79,10 +82,12 @@ def _environment(
     }
 
 
-async def _supervise(ranks: list[RankProcess], keep_going: bool, stop: asyncio.Future[int]) -> None:
+async def _supervise(
+    ranks: list[RankProcess], tolerates: Callable[[int], bool], stop: asyncio.Future[int]
+) -> None:
     reading = [reader.task for reader in _readers(ranks)]
     try:
-        await _watch(ranks, keep_going, stop)
+        await _watch(ranks, tolerates, stop)
         await _end(ranks, stop.result() if stop.done() else signal.SIGTERM)
         await asyncio.wait(reading, timeout=_LINGER_SECONDS)
         _finish_reading(ranks)
@@ -94,16 +99,18 @@ async def _supervise(ranks: list[RankProcess], keep_going: bool, stop: asyncio.F
         raise
 
 
-async def _watch(ranks: list[RankProcess], keep_going: bool, stop: asyncio.Future[int]) -> None:
+async def _watch(
+    ranks: list[RankProcess], tolerates: Callable[[int], bool], stop: asyncio.Future[int]
+) -> None:
     """Return when every rank has exited, or when the rest should be made to."""
-    running = {process.returncode for process in ranks}
+    running = {process.returncode: rank for rank, process in enumerate(ranks)}
     watched: set[asyncio.Future[Any]] = {stop, *running, *(r.task for r in _readers(ranks))}
     while running and not stop.done():
         done, watched = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
         for future in done:
             future.result()  # raises what on_line raised
-        exited, running = running & done, running - done
-        if running and not keep_going and any(code.result() for code in exited):
+        exited = {running.pop(code): code.result() for code in done if code in running}
+        if running and any(code and not tolerates(rank) for rank, code in exited.items()):
             await asyncio.wait(running, timeout=_SETTLE_SECONDS)
             return
 

@@ -25,6 +25,10 @@ class OutputLine(NamedTuple):
     stream: Stream
     data: bytes
 
+    def marked(self, world_size: int) -> bytes:
+        """The whole line, behind its rank."""
+        return b"[%*d] %s\n" % (len(str(world_size - 1)), self.rank, self.data)
+
 
 LineCallback = Callable[[OutputLine], object]
 

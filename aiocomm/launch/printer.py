@@ -24,7 +24,7 @@ class Printer:
     """
 
     def __init__(self, world_size: int, on_error: Callable[[OSError], object]) -> None:
-        self._width = len(str(world_size - 1))
+        self._world_size = world_size
         self._on_error = on_error
         self._loop = asyncio.get_running_loop()
         self._bytes_since_flush = 0
@@ -35,7 +35,7 @@ class Printer:
 
     def line(self, line: OutputLine) -> Awaitable[None] | None:
         """An `on_line` for `run_job`, which slows the ranks to the reader's pace."""
-        data = b"[%*d] %s\n" % (self._width, line.rank, line.data)
+        data = line.marked(self._world_size)
         self._queue.put((line.stream, data))
         self._bytes_since_flush += len(data)
         return self.flush() if self._bytes_since_flush > _MOST_UNWRITTEN_BYTES else None

@@ -68,7 +68,7 @@ async def test_each_rank_can_have_its_own_command():
 
 async def test_ranks_inherit_the_descriptors_asked_for(tmp_path):
     with open(tmp_path / "result", "wb") as file:
-        await run(f"os.write({file.fileno()}, b'42')", pass_fds=[file.fileno()])
+        await run(f"os.write({file.fileno()}, b'42')", pass_fds=lambda rank: [file.fileno()])
     assert (tmp_path / "result").read_bytes() == b"42"
 
 
