@@ -214,6 +214,7 @@ cdef class Link(Pollable):
         try:
             while self.pending.size and not self.broken:
                 if progressed and self.engine is not None and self.engine.overdue:
+                    self.loop_polls_it = False  # no event will come for the rest
                     self.engine.activate(self)
                     break
                 operation = <Operation>self.pending.pop()

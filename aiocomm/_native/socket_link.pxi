@@ -90,8 +90,6 @@ cdef class SocketLink(Link):
             if self.staged == NULL:
                 self.watch_room(False)
         self.loop_polls_it = not self.has_work()
-        if not self.loop_polls_it:
-            self.engine.activate(self)  # a probe or a send polls a link that is asleep
         return progressed
 
     cdef bint has_work(self) noexcept:

@@ -132,6 +132,7 @@ class Discards:
             after()
             self._open.pop(discard).set()
 
+        assert self._engine.loop is not None
         discard = Discard(link, self._engine.loop, before_destroy, done)
         self._open[discard] = asyncio.Event()
         return discard

@@ -33,7 +33,7 @@ class Fields:
 
     def optional(self, name: str, kind: type[_T]) -> _T | None:
         value = self.values.get(name)
-        if value is None or (type(value) is kind and not (kind is int and value < 0)):
+        if value is None or (type(value) is kind and not (isinstance(value, int) and value < 0)):
             return value
         raise self.malformed(name)
 

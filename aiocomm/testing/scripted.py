@@ -27,7 +27,7 @@ class ScriptedLink(Link):
         self.calls: Counter[str] = Counter()
         self.frames: list[bytes] = []
         self._answers: dict[str, Iterator[Answer]] = {}
-        self._on_flushed: Callable[[], object] | None = None
+        self._on_flushed: Callable[[], None] | None = None
         self._loop = asyncio.get_running_loop()
 
     @staticmethod
@@ -61,13 +61,13 @@ class ScriptedLink(Link):
             self._loop.call_soon(self.peer.deliver, frame)
         return LinkStatus.OK
 
-    def flush(self, on_done: Callable[[], object]) -> LinkStatus:
+    def flush(self, on_done: Callable[[], None]) -> LinkStatus:
         answer = self._answer("flush")
         if answer == LinkStatus.IN_PROGRESS:
             self._on_flushed = on_done
         return super().flush(on_done) if answer is None else answer
 
-    def pending_add(self, entry: Any) -> LinkStatus:
+    def pending_add(self, entry: Any) -> int:
         if self._answer("pending_add") == LinkStatus.BUSY:
             return LinkStatus.BUSY
         return super().pending_add(entry)

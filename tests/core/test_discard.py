@@ -46,9 +46,8 @@ class WatchedLink(ScriptedLink):
 
     def arm(self):
         self.calls.clear()
-        self.script(
-            send_frame=[], flush=copy.deepcopy(self.row.flush), pending_add=self.row.pending_add
-        )
+        answers = map(copy.copy, self.row.flush)  # a kept exception would keep its traceback
+        self.script(send_frame=[], flush=answers, pending_add=self.row.pending_add)
 
     def destroy(self):
         self.endpoint_was_alive = self.endpoint() is not None

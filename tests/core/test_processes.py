@@ -4,12 +4,13 @@ import asyncio
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from aiocomm import EndpointClosedError, PeerFailedError
-from tests.support import peer_process, until
+from tests.support import peer_process, turns, until
 
 
 async def test_a_killed_peer_fails_whatever_waits_on_it_and_leaves_no_file(worker, other):
@@ -118,6 +119,29 @@ async def test_heavy_two_way_traffic_never_stalls(transport, spin):
         address = await first.line()
         async with peer_process(start + traffic, address=address, **constants) as second:
             assert [await first.wait(), await second.wait()] == [0, 0]
+
+
+async def test_waiting_on_a_blocked_peer_sleeps_until_it_reads(worker):
+    body = """
+        async with aiocomm.Worker() as worker:
+            ep = await worker.connect(address)
+            print("blocked")
+            input()
+            print(sum([len(data) async for data in ep]))
+    """
+    async with peer_process(body, address=str(worker.address)) as peer:
+        await peer.line()
+        server = await worker.accept()
+        sends = [server.send(bytes(50_000)) for _ in range(400)]
+        closing = asyncio.create_task(server.close())
+        await turns()
+        before = time.thread_time()
+        await asyncio.sleep(0.2)
+        assert time.thread_time() - before < 0.05
+        assert not closing.done()
+        peer.tell()
+        await asyncio.gather(closing, *sends)
+        assert await peer.line() == str(400 * 50_000)
 
 
 async def test_a_forked_child_is_refused_and_disturbs_nothing(worker):
