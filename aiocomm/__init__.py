@@ -6,9 +6,13 @@ from aiocomm.collectives.communicator import Communicator
 from aiocomm.collectives.environment import init
 from aiocomm.collectives.meeting import unique_id
 from aiocomm.core.endpoint import Endpoint
+from aiocomm.core.regions import Region
+from aiocomm.core.serving import caller
+from aiocomm.core.shared_arrays import by_reference, empty, zeros
 from aiocomm.core.worker import Worker
 from aiocomm.errors import (
     AbortedError,
+    AccessError,
     AiocommError,
     AuthenticationError,
     ConfigError,
@@ -32,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ANY",
     "AbortedError",
+    "AccessError",
     "Address",
     "AiocommError",
     "AuthenticationError",
@@ -46,6 +51,7 @@ __all__ = [
     "NotSupportedError",
     "PeerFailedError",
     "ProtocolError",
+    "Region",
     "RemoteError",
     "Request",
     "StateError",
@@ -53,7 +59,11 @@ __all__ = [
     "TruncatedError",
     "Worker",
     "WouldBlockError",
+    "by_reference",
+    "caller",
+    "empty",
     "init",
     "spawn",
     "unique_id",
+    "zeros",
 ]

@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import enum
 import socket
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
@@ -32,6 +33,15 @@ class Segment:
     def __new__(cls, descriptor: int, size: int) -> Self: ...
     @property
     def size(self) -> int: ...
+    @property
+    def address(self) -> int: ...
+    def return_pages(self, offset: int, length: int) -> None: ...
+
+class SegmentPart:
+    address: int
+    size: int
+    def __init__(self, segment: Segment, offset: int, size: int) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
 class FramePool:
@@ -130,6 +140,7 @@ class Engine:
         timeout: float | None = None,
         make_error: Callable[[], BaseException] = ...,
     ) -> Request[_T]: ...
+    def pause(self) -> Request[None]: ...
     def open_context(self, ranks: dict[int, int] | None = None) -> Context: ...
 
 # Links
@@ -162,8 +173,8 @@ class Link:
 class Retry(Operation):
     def __new__(cls, attempt: Callable[[], LinkStatus]) -> Self: ...
 
-@final
 class RingLink(Link):
+    awaits_socket: bool
     def __init__(
         self,
         memory: Segment,
@@ -201,6 +212,8 @@ class Channel:
     unread_bytes: int
     unread_messages: int
     queued_sends: int
+    memory_backlog: int
+    def call(self, name: str, arguments: tuple[Any, ...]) -> Request[Any]: ...
     def open_window(self) -> tuple[int, int, int]: ...
     def accept_terms(self, credit: int, messages: int, standing: int) -> None: ...
     def attach(self, link: Link) -> None: ...
@@ -225,13 +238,68 @@ class Receiver:
 
 class WorkerBase(Receiver):
     _context: Context
+    _dispatcher: Dispatcher
 
 class EndpointBase(Receiver):
     _channel: Channel
+    _copy_regions: dict[bytes, RegionView]
+    _atomic_regions: dict[bytes, RegionView]
     def __init__(self, engine: Engine, link: Link, peer_name: str) -> None: ...
     def send(self, data: Any, tag: int = 0, *, complete: _Complete = "local") -> Request[None]: ...
     def send_nowait(self, data: Any, tag: int = 0) -> None: ...
     def flush(self) -> Request[None]: ...
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Request[Any]: ...
+    def put(self, data: Any, key: bytes, offset: int = 0) -> Request[None]: ...
+    def get(self, buffer: Any, key: bytes, offset: int = 0) -> Request[None]: ...
+    def atomic(
+        self, key: bytes, op: str, operand: Any, offset: int = 0, compare: Any = None
+    ) -> Request[Any]: ...
+    def atomic_nowait(
+        self,
+        key: bytes,
+        op: str,
+        operand: Any,
+        offset: int = 0,
+        complete: Literal["local", "delivered"] = "local",
+    ) -> None: ...
+
+# Calls and remote memory
+
+ATOMIC_OPS: tuple[str, ...]
+UNKNOWN_KEY: str
+current_caller: contextvars.ContextVar[Any]
+
+@final
+class Handler:
+    def __new__(
+        cls, name: str, function: Callable[..., object], limit: int | None, is_serial: bool = False
+    ) -> Self: ...
+
+@final
+class Dispatcher:
+    run_async: Callable[[Any, contextvars.Context], asyncio.Task[Any]]
+    def register(self, handler: Handler) -> None: ...
+    def clear(self) -> None: ...
+
+@final
+class Atomic:
+    op: str
+    operand: NDArray[Any]
+    compare: NDArray[Any] | None
+    writes: bool
+    def __new__(cls, op: str, operand: object, compare: object) -> Self: ...
+    def shaped(self, old: NDArray[Any]) -> Any: ...
+
+@final
+class RegionView:
+    nbytes: int
+    writable: bool
+    def __new__(cls, memory: object, writable: bool, live: object) -> Self: ...
+    def is_live(self) -> bool: ...
+    def check(self, offset: int, length: int, writes: bool, unit: int = 1) -> None: ...
+    def store(self, offset: int, source: Operand) -> None: ...
+    def load(self, offset: int, target: Operand) -> None: ...
+    def apply(self, offset: int, atomic: Atomic) -> NDArray[Any]: ...
 
 # Collectives
 

@@ -7,12 +7,14 @@ from cpython.buffer cimport PyBuffer_FillInfo, PyObject_CheckBuffer
 from cpython.bytes cimport (
     PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_FromStringAndSize, PyBytes_GET_SIZE,
 )
+from cpython.contextvars cimport PyContext_Copy, PyContext_Enter, PyContext_Exit, PyContextVar_Set
 from cpython.list cimport PyList_GET_SIZE
 from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport PyObject, PyTypeObject
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_SIZE, PyTuple_SET_ITEM
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
@@ -20,8 +22,8 @@ from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint6
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy, memmove, memset, strcmp
 from posix.mman cimport (
-    MADV_HUGEPAGE, MADV_NOHUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ,
-    PROT_WRITE, madvise, mmap, munmap,
+    MADV_HUGEPAGE, MADV_NOHUGEPAGE, MADV_REMOVE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED,
+    PROT_READ, PROT_WRITE, madvise, mmap, munmap,
 )
 from posix.uio cimport iovec
 
@@ -29,21 +31,24 @@ import asyncio
 import collections
 import collections.abc
 import concurrent.futures
+import contextvars
 import copy
 import functools
 import logging
 import math
 import os
 import time
+import traceback
 import types
+import zlib
 
 import msgpack
 import numpy as np
 
 from aiocomm.arrays import build_dtype, describe_dtype, fingerprint, from_tensor, plain_view
 from aiocomm.errors import (
-    EndpointClosedError, LimitError, MismatchError, NotSupportedError, ProtocolError, StateError,
-    TruncatedError, WouldBlockError,
+    AccessError, EndpointClosedError, LimitError, MismatchError, NotSupportedError, ProtocolError,
+    RemoteError, StateError, TruncatedError, WouldBlockError,
 )
 from aiocomm import messages as _messages
 
@@ -51,6 +56,7 @@ cnp.import_array()
 
 cdef object log = logging.getLogger("aiocomm.engine")
 cdef object ANY = _messages.ANY, Status = _messages.Status, Message = _messages.Message
+cdef object Reference = _messages.Reference
 
 include "_native/system.pxi"
 include "_native/frame.pxi"
@@ -76,9 +82,13 @@ include "_native/receive.pxi"
 include "_native/send.pxi"
 include "_native/flush.pxi"
 include "_native/channel.pxi"
-include "_native/endpoint.pxi"
 
 include "_native/operand.pxi"
+include "_native/call.pxi"
+include "_native/dispatch.pxi"
+include "_native/remote_memory.pxi"
+include "_native/endpoint.pxi"
+
 include "_native/parcel.pxi"
 include "_native/board.pxi"
 include "_native/board_operations.pxi"

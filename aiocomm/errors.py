@@ -39,6 +39,10 @@ class DiscardedError(AiocommError, RuntimeError):
     """The operation was still queued when its endpoint was discarded. Nothing of it was sent."""
 
 
+class AccessError(AiocommError, ValueError):
+    """Remote memory was refused and left unchanged: a bad key, offset, alignment or write."""
+
+
 class RemoteError(AiocommError, RuntimeError):
     """Code in another process raised an exception. From `spawn`, `rank` names the process."""
 

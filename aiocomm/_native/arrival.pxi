@@ -10,6 +10,7 @@ cdef class Arrival(Entry):
     cdef Receive receive
     cdef bytes meta
     cdef object storage  # bytes or a Block, which becomes the result
+    cdef dict attachments
     cdef char* data
     cdef uint64_t meta_size, body_size
     cdef uint64_t received  # of metadata and body together
@@ -216,7 +217,7 @@ cdef Arrival admit(Channel channel, Header* header, Envelope* envelope):
 
 
 cdef int on_message(Channel channel, Header* header, const char* payload) except -1:
-    if header.number > header.length or header.flags & (FLAG_PARKED | FLAG_ACK):
+    if header.number > header.length or header.flags & (FLAG_PARKED | FLAG_ACK | FLAG_ATTACHED):
         raise channel.protocol_error("a malformed message")
     cdef Envelope envelope = Envelope(header.length - header.number, header.number, 0)
     cdef Arrival arrival = admit(channel, header, &envelope)
@@ -247,9 +248,11 @@ cdef int on_begin(Channel channel, Header* header, const char* payload) except -
     memcpy(&envelope, payload, sizeof(Envelope))
     if envelope.meta_size == 0 and envelope.body_size == 0:
         raise channel.protocol_error("an envelope with nothing to follow")
+    attachments = channel.link.take_attachments(header.number) if header.flags & FLAG_ATTACHED else None
     cdef Arrival arrival = admit(channel, header, &envelope)
     if arrival is None:
         return channel.send_control(FRAME_REFUSE, header.number, 0)
+    arrival.attachments = attachments
     arrival.number = header.number
     channel.arriving[header.number] = arrival
     if arrival.is_parked():

@@ -35,6 +35,10 @@ static void aio_install_await(PyTypeObject *type, aio_step_fn step) {
     type->tp_iternext = aio_next;
 }
 
+static inline int aio_is_awaitable(PyObject *value) {
+    return Py_TYPE(value)->tp_as_async && Py_TYPE(value)->tp_as_async->am_await;
+}
+
 /* An empty instance of a named tuple, to be filled with PyTuple_SET_ITEM. */
 static inline PyObject *aio_new_record(PyObject *type, Py_ssize_t size) {
     return ((PyTypeObject *)type)->tp_alloc((PyTypeObject *)type, size);

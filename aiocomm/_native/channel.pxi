@@ -34,6 +34,11 @@ cdef class Channel:
     cdef Epoch epoch
     cdef uint32_t last_number
 
+    cdef uint32_t last_call
+    cdef dict call_lines, invocations  # by handler, and by tag: the peer's calls to us
+    cdef readonly Py_ssize_t memory_backlog  # remote-memory operations under way
+    cdef object unreported_error  # of one that has no request; the next flush raises it
+
     cdef Window window
     cdef dict arriving  # by number
     cdef dict mailboxes  # by context
@@ -60,6 +65,8 @@ cdef class Channel:
         self.window = Window.__new__(Window)
         self.window.channel = self
         self.window.budget = engine.budget
+        self.call_lines = {}
+        self.invocations = {}
         self.arriving = {}
         self.mailboxes = {}
 
@@ -186,6 +193,9 @@ cdef class Channel:
         self.credit -= surplus
         return self.send_control(FRAME_REFUND, 0, surplus)
 
+    def call(self, name, tuple arguments):
+        return start_call(self, name, arguments, None)
+
     # Frames.
 
     cdef int on_frame(self, Header* header, const char* payload) except -1:
@@ -272,7 +282,7 @@ cdef class Channel:
     cdef int end_sending(self, error) except -1:
         cdef Flush flush
         cdef list sends = self.unfinished_sends()
-        cdef bint lost = self.messages_confirmed != self.messages_sent
+        cdef bint lost = self.messages_confirmed != self.messages_sent or self.memory_backlog
         if self.send_error is None:
             self.send_error = error
         # Newest first, so that none is started by the retiring of the one ahead of it.
@@ -309,6 +319,8 @@ cdef class Channel:
         self.said_goodbye = True
         self.end_sending(error)
         self.end_receiving(error, False)
+        if not isinstance(error, EndpointClosedError):
+            cancel_all_calls(self)
         self.endpoint._on_end(error)
         return 0
 

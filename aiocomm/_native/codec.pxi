@@ -8,6 +8,7 @@ cdef enum:
     EXT_ARRAY = 1
     EXT_SCALAR = 2
     EXT_BYTES = 3
+    EXT_REFERENCE = 4
     LONG_BYTES = 16 * KiB
     MAX_DIMENSIONS = 64  # NumPy's own limit
 
@@ -39,6 +40,10 @@ cdef class Payload:
     cdef size_t count, capacity
     cdef aio_span first_spans[2]
     cdef list owners
+    cdef bint may_attach
+    cdef list attachments  # shared blocks that go beside the message
+    cdef bint has_references
+    cdef object original  # kept to be encoded again, if the link turns out to take attachments
 
     def __cinit__(self):
         self.spans = self.first_spans
@@ -89,6 +94,8 @@ cdef class Payload:
             return item
         if kind is dict or kind is list or kind is tuple:
             return self.flatten_container(item, depth + 1)
+        if kind is Reference:
+            return self.flatten_reference(item)
         piece = self.flatten_buffer(item)
         if piece is not None:
             return piece
@@ -121,6 +128,20 @@ cdef class Payload:
                 raise TypeError(f"cannot send a {type(container).__name__} that repeats a key")
             flat[key] = self.flatten(item, depth)
         return flat
+
+    cdef object flatten_reference(self, reference):
+        array, block = reference.array, reference.block
+        self.has_references = True
+        if block is None or not self.may_attach:
+            return self.flatten_buffer(array)
+        if self.attachments is None:
+            self.attachments = []
+        self.attachments.append(block)
+        offset = <size_t>cnp.PyArray_DATA(<cnp.ndarray?>array) - (<SegmentPart?>block).address
+        return msgpack.ExtType(EXT_REFERENCE, pack((
+            describe_dtype(array.dtype), array.shape, array.strides, len(self.attachments) - 1,
+            offset, array.flags.writeable,
+        )))
 
     cdef object flatten_buffer(self, item):
         cdef aio_span span
@@ -156,14 +177,24 @@ cdef inline bint needs_no_meta(owner, Layout* layout) noexcept:
     return layout.format >= FORMAT_PLAIN and cnp.PyArray_NDIM(<cnp.ndarray>owner) == 1
 
 
-cdef Payload encode(data, owner, aio_span* span, Layout* layout):
+cdef Payload encode_structure(data, bint may_attach):
+    cdef Payload payload = Payload.__new__(Payload)
+    payload.may_attach = may_attach
+    payload.layout.format = FORMAT_STRUCTURE
+    payload.seal(pack(payload.flatten(data, 0)))
+    if payload.attachments is not None:
+        payload.layout.flags = FLAG_ATTACHED
+    elif payload.has_references and not may_attach:
+        payload.original = data
+    return payload
+
+
+cdef Payload encode(data, owner, aio_span* span, Layout* layout, bint may_attach=False):
     """The payload of `data`, for which `acquire` gave the other arguments."""
+    if owner is None:
+        return encode_structure(data, may_attach)
     cdef Payload payload = Payload.__new__(Payload)
     cdef bytes meta = b""
-    if owner is None:
-        payload.layout.format = FORMAT_STRUCTURE
-        payload.seal(pack(payload.flatten(data, 0)))
-        return payload
     payload.layout = layout[0]
     payload.add(span, owner)
     if not needs_no_meta(owner, layout):
@@ -183,6 +214,7 @@ cdef Payload encode(data, owner, aio_span* span, Layout* layout):
 @cython.final
 cdef class Unflattener:
     cdef Block body
+    cdef dict attachments
     cdef size_t bytes_end  # pieces that overlapped could ask for many times the message's size
 
     def extension(self, int code, bytes packed):
@@ -194,6 +226,8 @@ cdef class Unflattener:
                 raise ValueError("bytes overlap, or lie outside the message")
             self.bytes_end = offset + size
             return PyBytes_FromStringAndSize(self.body.data + <size_t>offset, size)
+        if code == EXT_REFERENCE:
+            return view_of_attachment(self.attachments, unpack(packed))
         if code != EXT_ARRAY and code != EXT_SCALAR:
             raise ValueError(f"unknown extension {code}")
         description, shape, offset = unpack(packed)
@@ -214,7 +248,25 @@ cdef object view_of(Block body, dtype, shape, offset):
     return np.ndarray(shape, dtype, body, offset)
 
 
-cdef object decode(uint16_t format, uint8_t flags, bytes meta, Block body):
+cdef object view_of_attachment(dict attachments, fields):
+    description, shape, strides, position, offset, writable = fields
+    block = attachments[position]
+    if isinstance(block, OSError):
+        raise block
+    dtype = build_dtype(description)
+    if len(shape) > MAX_DIMENSIONS or len(strides) != len(shape) or min(shape, default=1) < 1:
+        raise ValueError("an impossible shape")
+    reaches = [(side - 1) * stride for side, stride in zip(shape, strides)]
+    low = offset + sum([reach for reach in reaches if reach < 0])
+    high = offset + sum([reach for reach in reaches if reach > 0]) + dtype.itemsize
+    if low < 0 or high > block.size:
+        raise ValueError("an array lies outside its shared memory")
+    array = np.ndarray(shape, dtype, block, offset, strides)
+    array.flags.writeable = bool(writable)
+    return array
+
+
+cdef object decode(uint16_t format, uint8_t flags, bytes meta, Block body, dict attachments=None):
     """The data of a message that is not plain bytes."""
     cdef Unflattener unflattener
     cdef cnp.dtype dtype
@@ -222,6 +274,7 @@ cdef object decode(uint16_t format, uint8_t flags, bytes meta, Block body):
     if format == FORMAT_STRUCTURE:
         unflattener = Unflattener.__new__(Unflattener)
         unflattener.body = body
+        unflattener.attachments = attachments
         return msgpack.unpackb(
             meta, ext_hook=unflattener.extension, list_hook=restore_tuple, strict_map_key=False,
             unicode_errors="surrogatepass",

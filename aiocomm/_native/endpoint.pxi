@@ -75,19 +75,26 @@ cdef class Receiver:
 
 cdef class WorkerBase(Receiver):
     cdef readonly Context _context
+    cdef readonly Dispatcher _dispatcher
 
     def __cinit__(self):
         self._engine = Engine.__new__(Engine)
         self._context = self._engine.open_context()
         self.mailbox = self._context.anyone
+        self._dispatcher = Dispatcher()
+        (<Context>self._engine.open_context()).dispatcher = self._dispatcher  # CONTEXT_CALLS
+        self._engine.open_context()  # CONTEXT_REPLIES
 
 
 cdef class EndpointBase(Receiver):
     cdef readonly Channel _channel
+    cdef readonly dict _copy_regions, _atomic_regions  # by key: mapped, and allowed for that use
 
     def __init__(self, Engine engine not None, Link link not None, str peer_name):
         self._engine = engine
         self._channel = Channel(engine, self, peer_name)
+        self._copy_regions = {}
+        self._atomic_regions = {}
         self._channel.attach(link)
         self.mailbox = self._channel.mailbox_for(0)
 
@@ -114,6 +121,94 @@ cdef class EndpointBase(Receiver):
         """Wait until the peer's worker has every earlier message. Cancelling affects no send."""
         if not self._engine.on_thread():
             return self._engine.call_on_thread(self.flush)
+        self.check_not_closed()
+        return start_flush(self._channel, True)
+
+    cdef inline int check_not_closed(self) except -1:
         if self._channel.closed_here:
             raise fresh_copy(self._channel.receive_error)
-        return start_flush(self._channel, True)
+        return 0
+
+    def call(self, name, /, *args, **kwargs):
+        """Run the handler that the peer registered as `name`, and give its result.
+
+        Its exception comes as `RemoteError`. Cancelling this cancels the handler.
+        """
+        if not self._engine.on_thread():
+            return self._engine.call_on_thread(self.call, (name, *args), kwargs)
+        self.check_open()
+        return start_call(self._channel, name, args, kwargs)
+
+    def put(self, data, key, offset=0):
+        """Write the bytes of `data` to the peer's region, `offset` bytes in.
+
+        It is done when they have landed. If it is cancelled, any part of them may land.
+        """
+        if not self._engine.on_thread():
+            return self._engine.call_on_thread(self.put, (data, key, offset))
+        self.check_not_closed()
+        cdef Operand source = operand_for(data, False)
+        cdef size_t start = parse_bits(offset, "byte offset")
+        cdef RegionView region = open_region(self._channel, self._copy_regions, key)
+        if region is not None and region.allows_inline(start, source.nbytes, True):
+            region.put(start, source)
+            return new_request(self._engine, None)
+        key = parse_key(key)
+        return start_access(self._channel, self._reach("rma").put(source, key, start), "put", False)
+
+    def get(self, buffer, key, offset=0):
+        """Fill `buffer`, in C order, from the peer's region, starting `offset` bytes in."""
+        if not self._engine.on_thread():
+            return self._engine.call_on_thread(self.get, (buffer, key, offset))
+        self.check_not_closed()
+        cdef Operand target = operand_for(buffer, True)
+        cdef size_t start = parse_bits(offset, "byte offset")
+        cdef RegionView region = open_region(self._channel, self._copy_regions, key)
+        if region is not None and region.allows_inline(start, target.nbytes, False):
+            region.get(start, target)
+            return new_request(self._engine, None)
+        key = parse_key(key)
+        return start_access(self._channel, self._reach("rma").get(target, key, start), "get", False)
+
+    def atomic(self, key, op, operand, offset=0, compare=None):
+        """Apply `op` atomically to each element at `offset`, and give the old values.
+
+        The elements have the operand's dtype and shape. A cancelled one may still take effect.
+        """
+        if not self._engine.on_thread():
+            return self._engine.call_on_thread(self.atomic, (key, op, operand, offset, compare))
+        self.check_not_closed()
+        cdef Atomic atomic = Atomic.__new__(Atomic, op, operand, compare)
+        cdef size_t start = parse_bits(offset, "byte offset")
+        cdef RegionView region = open_region(self._channel, self._atomic_regions, key)
+        if region is not None and region.allows_inline_atomic(start, atomic):
+            return finished_request(self._engine, atomic.shaped(region.fetch(start, atomic)))
+        key = parse_key(key)
+        steps = self._reach("atomics").atomic(atomic, key, start)
+        return start_access(self._channel, steps, "atomic", False)
+
+    def atomic_nowait(self, key, op, operand, offset=0, complete="local"):
+        """Start an atomic that fetches nothing, or raise `WouldBlockError`.
+
+        The operand is free again at once. The next `flush` waits for it, and raises its error.
+        Before the handshake, `complete="local"` queues it, and `"delivered"` does not.
+        """
+        if not self._engine.on_thread():
+            return self._engine.call_on_thread(
+                self.atomic_nowait, (key, op, operand, offset, complete)
+            )
+        self.check_not_closed()
+        cdef uint8_t ack = parse_completion(complete)
+        if ack == FLAG_ACK_MATCH:
+            raise ValueError('no receive matches an atomic; complete is "local" or "delivered"')
+        cdef Atomic atomic = Atomic.__new__(Atomic, op, operand, None)
+        cdef size_t start = parse_bits(offset, "byte offset")
+        cdef RegionView region = open_region(self._channel, self._atomic_regions, key)
+        if region is not None and region.allows_inline_atomic(start, atomic):
+            region.fetch(start, atomic)
+            return
+        key = parse_key(key)
+        memory = self._reach("atomics")
+        memory.check_nowait(ack != 0)
+        atomic.operand = atomic.operand.copy()
+        start_access(self._channel, memory.atomic(atomic, key, start), "atomic", True).release()

@@ -153,6 +153,10 @@ cdef class Engine:
             routine.timer = self.loop.call_later(timeout, routine.expire, make_error)
         return request
 
+    def pause(self):
+        """A finished request. Awaiting it lets other tasks run, if it is their turn."""
+        return new_request(self, None)
+
     def open_context(self, dict ranks=None):
         """A new matching context. With `ranks`, a message's source is its channel's rank there."""
         cdef Context context = Context(self, self.next_context, ranks)

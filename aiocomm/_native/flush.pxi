@@ -39,6 +39,9 @@ cdef class Flush(Operation):
             return 0
         if self.state != PENDING or not self.confirms:
             return self.retire(FINISHED, None)
+        if channel.unreported_error is not None:
+            error, channel.unreported_error = channel.unreported_error, None
+            return self.retire(FAILED, error)
         if channel.messages_confirmed == channel.messages_sent:
             return self.retire(FINISHED, None)
         if channel.send_error is not None and not channel.closed_here:
@@ -78,8 +81,13 @@ cdef Epoch new_epoch(Channel channel):
 
 
 cdef Request start_flush(Channel channel, bint confirms):
-    cdef Flush flush = Flush.__new__(Flush)
     cdef Epoch epoch = channel.epoch
+    if (
+        epoch.unfinished == 0 and channel.messages_confirmed == channel.messages_sent
+        and channel.lost_error is None and channel.unreported_error is None
+    ):
+        return new_request(channel.engine, None)
+    cdef Flush flush = Flush.__new__(Flush)
     flush.engine = channel.engine
     flush.channel = channel
     flush.confirms = confirms

@@ -24,6 +24,7 @@ cdef enum:
     FLAG_PARKED = 8
     FLAG_ACK_DELIVERY = 16
     FLAG_ACK_MATCH = 32
+    FLAG_ATTACHED = 64
     FLAG_ACK = FLAG_ACK_DELIVERY | FLAG_ACK_MATCH
 
 cdef enum:

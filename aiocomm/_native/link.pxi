@@ -30,6 +30,7 @@ cdef class Link(Pollable):
     cdef object on_flushed
     cdef Send owner
     cdef bint resuming, write_failed
+    cdef bint takes_attachments
     cdef list early_calls  # the peer may be ready, and sending, before this side is attached
 
     def __cinit__(self):
@@ -89,6 +90,10 @@ cdef class Link(Pollable):
         while self.pending.size:
             self.pending.pop()
         self.complete_flush()
+
+    def take_attachments(self, number):
+        """The shared blocks that came beside a message. Only shared-memory links carry any."""
+        raise self.channel.protocol_error("a reference to memory that it does not share")
 
     # What a transport calls.
 

@@ -11,6 +11,7 @@ cdef class Context:
     cdef Mailbox anyone  # receives from any source
     cdef Queue waiting  # mailboxes with unread messages, the longest unserved first
     cdef object error
+    cdef Dispatcher dispatcher  # if set, it takes the messages, and nothing is posted
 
     def __cinit__(self, Engine engine, uint32_t number, dict ranks):
         self.engine = engine
@@ -89,6 +90,8 @@ cdef class Mailbox(Entry):
         self.unread.insert_in_order(arrival)
         if self.queue is None:
             self.context.waiting.append(self)
+        if self.context.dispatcher is not None:
+            self.context.dispatcher.on_arrival(arrival)
         return 0
 
     cdef Arrival find(self, uint64_t tag, uint64_t mask):
@@ -113,6 +116,8 @@ cdef class Mailbox(Entry):
         return 0
 
     cdef int post(self, Receive receive) except -1:
+        if self.context.dispatcher is not None:
+            return receive.cancel()  # it was for one call, which has been withdrawn
         cdef Arrival arrival = self.find(receive.tag, receive.mask)
         if arrival is not None:
             if receive.take(arrival) and arrival.mailbox.channel.window.granted_messages == 0:

@@ -172,3 +172,31 @@ cdef class Segment:
     def __dealloc__(self):
         if self.data != NULL:
             munmap(self.data, self.size)
+
+    @property
+    def address(self):
+        return <size_t>self.data
+
+    def return_pages(self, size_t offset, size_t length):
+        """Free whole pages of shared memory, in every process. They read as zeros afterwards."""
+        if offset > self.size or length > self.size - offset:
+            raise ValueError("the pages lie outside the mapping")
+        with nogil:
+            madvise(self.data + offset, length, MADV_REMOVE)
+
+
+cdef class SegmentPart:
+    """Some of a mapping, as a writable buffer."""
+
+    cdef Segment segment
+    cdef readonly size_t address, size
+
+    def __init__(self, Segment segment not None, size_t offset, size_t size):
+        if offset > segment.size or size > segment.size - offset:
+            raise ValueError("the part lies outside the mapping")
+        self.segment = segment
+        self.address = <size_t>segment.data + offset
+        self.size = size
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, <void*>self.address, self.size, False, flags)

@@ -12,6 +12,7 @@ cdef class Receive(Operation):
     cdef Mailbox mailbox
     cdef uint64_t mask
     cdef Style style
+    cdef bint is_last_chance
     cdef Arrival arrival
     cdef object buffer
     cdef aio_span target
@@ -159,16 +160,28 @@ cdef class Receive(Operation):
     cdef object decode(self, Arrival arrival):
         try:
             return decode(
-                arrival.layout.format, arrival.layout.flags, arrival.meta, <Block>arrival.storage
+                arrival.layout.format, arrival.layout.flags, arrival.meta, <Block>arrival.storage,
+                arrival.attachments,
             )
         except (NotSupportedError, MemoryError) as error:
-            self.cancel()
+            if self.is_last_chance:
+                arrival.drop()
+            else:
+                self.cancel()
             self.outcome = error.with_traceback(None)
+        except OSError as error:
+            self.outcome = error.with_traceback(None)
+            arrival.drop()
         except Exception as error:
             self.outcome = arrival.mailbox.channel.protocol_error(f"unreadable data ({error})")
             arrival.drop()
         self.state = FAILED
         raise fresh_copy(self.outcome)
+
+    cdef object consume(self):
+        """Like `claim`, for a message that nobody else could receive: it is gone either way."""
+        self.is_last_chance = True
+        return self.claim()
 
     cdef list take_waiting(self, size_t used):
         """Consume the messages that fit after the first, and return a view of each."""

@@ -17,9 +17,11 @@ def ring_memory_size(size_t segment_size):
     return 2 * aio_ring_size(bulk_size_for(segment_size))
 
 
-@cython.final
 cdef class RingLink(Link):
-    """`side` is 0 at one end and 1 at the other. Without a doorbell, it talks to itself."""
+    """`side` is 0 at one end and 1 at the other. Without a doorbell, it talks to itself.
+
+    A subclass provides `attach` and `take_attachments`, and with a doorbell, `read_doorbell`.
+    """
 
     cdef Segment memory
     cdef aio_ring outgoing, incoming
@@ -27,6 +29,7 @@ cdef class RingLink(Link):
     cdef int descriptor
     cdef size_t wanted  # the length of the frame that found no room
     cdef bint peer_gone
+    cdef public bint awaits_socket  # the pending queue's head needs room there, not in the ring
 
     def __init__(self, Segment memory not None, size_t segment_size, int side, doorbell,
                  bint in_process):
@@ -40,6 +43,7 @@ cdef class RingLink(Link):
         self.doorbell = doorbell
         self.descriptor = -1 if doorbell is None else doorbell.fileno()
         self.in_process = in_process
+        self.takes_attachments = True
         aio_ring_open(&self.outgoing, memory.data + side * ring_size, bulk_size)
         aio_ring_open(&self.incoming, memory.data + peer_side * ring_size, bulk_size)
 
@@ -58,14 +62,9 @@ cdef class RingLink(Link):
         self.memory = None
 
     def on_doorbell(self):
-        cdef char rings[64]
         if self.engine.forked:
             return
-        # To the end, because uvloop signals a socket that has been reset only once.
-        cdef ssize_t count = 1
-        while count > 0:
-            count = socket_recv(self.descriptor, rings, sizeof(rings), MSG_DONTWAIT)
-        if count == 0 or (errno != EAGAIN and errno != EINTR):
+        if not self.read_doorbell():
             self.peer_gone = True
             self.engine.loop.remove_reader(self.descriptor)
         self.engine.wake(self)
@@ -116,7 +115,7 @@ cdef class RingLink(Link):
                 break
         if self.broken:
             return False
-        if self.pending.size:
+        if self.pending.size and not self.awaits_socket:
             self.wanted = 0  # draining may stop for lack of time, with room for what is next
             progressed |= self.drain()
         if self.peer_gone and not aio_ring_readable(&self.incoming):
@@ -130,7 +129,7 @@ cdef class RingLink(Link):
         if (
             not self.peer_gone
             and aio_ring_reader_sleep(&self.incoming)
-            and (self.pending.size == 0 or aio_ring_writer_sleep(&self.outgoing, self.wanted))
+            and (self.pending.size == 0 or self.awaits_socket or aio_ring_writer_sleep(&self.outgoing, self.wanted))
         ):
             return True
         self.disarm()

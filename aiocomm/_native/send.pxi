@@ -14,7 +14,7 @@ cdef class Send(Operation):
     cdef Payload payload
     cdef Epoch epoch
     cdef Stage stage
-    cdef uint32_t context, number
+    cdef uint32_t context, number, attached_as
     cdef uint8_t awaited_ack
     cdef uint64_t size, offset
     cdef object lane
@@ -34,16 +34,26 @@ cdef class Send(Operation):
         cdef Envelope envelope
         cdef aio_span span
         cdef int status
+        if payload.original is not None and channel.link.takes_attachments:
+            self.payload = encode_structure(payload.original, True)
+            self.size = self.payload.meta_size + self.payload.body_size
+            return self.announce()
         if self.size > channel.max_message_bytes:
-            channel.return_message_credit()
-            self.retire(FAILED, channel.too_large(self.size))
-            return OK
+            return self.give_up(channel.too_large(self.size))
+        if payload.attachments is not None:
+            self.attached_as = self.attached_as or channel.unused_number()
+            try:
+                if not channel.link.attach(self.attached_as, payload.attachments):
+                    return NO_RESOURCE
+            except OSError as error:
+                return self.give_up(error.with_traceback(None))
+            payload.attachments = None
         header.flags = payload.layout.flags | self.awaited_ack
         header.format = payload.layout.format
         header.context = self.context
         if (
             self.size <= channel.link.segment_size and charge <= channel.credit
-            and not self.awaited_ack and header.format != FORMAT_DESCRIBED
+            and not self.awaited_ack and header.format != FORMAT_DESCRIBED and not self.attached_as
         ):
             header.kind = FRAME_MESSAGE
             header.number = payload.meta_size
@@ -62,7 +72,7 @@ cdef class Send(Operation):
             return self.announce()
         if charge > channel.credit:
             header.flags |= FLAG_PARKED
-        header.number = channel.unused_number()
+        header.number = self.attached_as or channel.unused_number()
         header.length = sizeof(Envelope)
         envelope = Envelope(payload.body_size, payload.meta_size, payload.layout.fingerprint)
         aio_span_flat(&span, &envelope, sizeof(Envelope))
@@ -80,6 +90,11 @@ cdef class Send(Operation):
             return OK
         channel.credit -= charge
         return MORE if self.enter_lane() else OK
+
+    cdef int give_up(self, error) except -1:
+        self.channel.return_message_credit()
+        self.retire(FAILED, error)
+        return OK
 
     cdef bint enter_lane(self) except -1:
         """Messages with one tag stream one at a time, and different tags take turns."""
@@ -281,7 +296,8 @@ cdef Request start_send(Channel channel, uint32_t context, data, tag, complete):
             channel.bytes_sent += span.nbytes
             return new_request(engine, None)
 
-    cdef Send send = new_send(channel, context, bits, encode(data, owner, &span, &layout))
+    cdef Payload payload = encode(data, owner, &span, &layout, channel.link.takes_attachments)
+    cdef Send send = new_send(channel, context, bits, payload)
     send.awaited_ack = ack
     if status == IN_PROGRESS:
         send.epoch = channel.epoch.add_one()
@@ -311,7 +327,8 @@ cdef int send_now(Channel channel, uint32_t context, data, tag) except -1:
     cdef aio_span span
     cdef Layout layout
     owner = acquire(data, &span, &layout, False)
-    cdef Send send = new_send(channel, context, bits, encode(data, owner, &span, &layout))
+    cdef Payload payload = encode(data, owner, &span, &layout, channel.link.takes_attachments)
+    cdef Send send = new_send(channel, context, bits, payload)
     cdef int status = MORE
     if not is_clear_for(channel, send.size):
         channel.engine.poll(channel.link)
@@ -324,6 +341,8 @@ cdef int send_now(Channel channel, uint32_t context, data, tag) except -1:
         send.epoch = channel.epoch.add_one()
         while status == MORE:
             status = send.retry()
+        if send.state == FAILED:
+            raise fresh_copy(send.outcome)
         if send.stage >= LEAVING:
             send.abandoned = True
             return send.let_go_of_buffer()

@@ -19,4 +19,6 @@ static inline void aio_relax(void) {
 #endif
 }
 
+static inline void aio_fence(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
 #endif

@@ -30,6 +30,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef extern from "system.h" nogil:
     uint64_t aio_now()
     void aio_relax()
+    void aio_fence()
 
 cdef extern from "copy.h" nogil:
     void aio_copy(char* to, const char* source, size_t length, size_t total)
@@ -74,6 +75,7 @@ cdef extern from "ring.h" nogil:
 cdef extern from "await.h":
     ctypedef object (*aio_step_fn)(object awaitable, int* finished)
     void aio_install_await(PyTypeObject* kind, aio_step_fn step)
+    bint aio_is_awaitable(object value)
     object aio_new_record(object kind, Py_ssize_t size)
 
 cdef enum:

@@ -11,8 +11,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from aiocomm._fast import EndpointBase, Link, Request
+from aiocomm.config import REPORTS
 from aiocomm.core.discard import Discard
 from aiocomm.core.records import EndpointStatistics, Peer
+from aiocomm.core.remote_memory import RemoteMemory, reaches_directly
 from aiocomm.errors import (
     AiocommError,
     DiscardedError,
@@ -40,6 +42,7 @@ class Endpoint(EndpointBase):
         self.peer = Peer()
         self._worker = worker
         self._unsupported = worker._unsupported
+        self._remote_memory: RemoteMemory | None = None
         self._fallback_reason: str | None = None
         self._handshake: Request[None] | None = None
         self._established = False
@@ -75,6 +78,8 @@ class Endpoint(EndpointBase):
             return self._channel.link.segment_size
         if name == "max_message_bytes":
             return self._channel.max_message_bytes
+        if name in REPORTS:
+            return self.closed or not reaches_directly(self._channel.link)
         return self._worker.get_option(name)
 
     def statistics(self) -> EndpointStatistics:
@@ -163,6 +168,12 @@ class Endpoint(EndpointBase):
         elif not self._engine.forked:
             self.abort()
 
+    def _reach(self, capability: str) -> RemoteMemory:
+        if self._remote_memory is None:
+            self._remote_memory = RemoteMemory(self)
+        self._remote_memory.check(capability)
+        return self._remote_memory
+
     # Becoming ready.
 
     def _run_handshake(
@@ -216,17 +227,26 @@ class Endpoint(EndpointBase):
         return EndpointClosedError(f"the endpoint to {self._channel.peer_name} was {how} here")
 
     def _start_closing(self, timeout: float | None) -> None:
-        self._channel.stop_receiving(self._closed_error(), tell_peer=True)
-        if not self._destroyed.is_set():
+        if self._destroyed.is_set():
+            self._channel.stop_receiving(self._closed_error(), tell_peer=False)
+        else:
             self._engine.run(self._close_in_order(timeout), "close", timeout).release()
 
     async def _close_in_order(self, timeout: float | None) -> None:
         try:
+            try:
+                if self._remote_memory is not None:
+                    await self._remote_memory.idle.wait()  # it needs the peer's answers
+            finally:
+                self._channel.stop_receiving(self._closed_error(), tell_peer=True)
             await self._channel.sends_left()
             self._tear_down(flush=True)
             await self._destroyed.wait()
         except TimeoutError:
-            remaining, link = self._channel.queued_sends, self._channel.link
+            remaining, link = (
+                self._channel.queued_sends + self._channel.memory_backlog,
+                self._channel.link,
+            )
             if remaining or not (link.broken or link.holds_nothing()):
                 what = f"{remaining} sends" if remaining else "what was sent last"
                 self._close_error = TimeoutError(
@@ -264,6 +284,8 @@ class Endpoint(EndpointBase):
         self._channel.sever(self._channel.receive_error or self._closed_error())
 
     def _on_destroyed(self) -> None:
+        if self._remote_memory is not None:
+            self._remote_memory.release()
         self._destroyed.set()
         self._on_finished()
 

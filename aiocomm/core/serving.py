@@ -1,18 +1,30 @@
-"""Endpoints that peers opened, on their way to `accept` or to a handler's task."""
+"""Endpoints that peers opened, on their way to `accept`; and the tasks of users' handlers."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
+from typing import Any, TypeVar
 
+from aiocomm._fast import current_caller
 from aiocomm.core.endpoint import Endpoint
-from aiocomm.errors import EndpointClosedError, PeerFailedError
+from aiocomm.errors import EndpointClosedError, PeerFailedError, StateError
 
 log = logging.getLogger("aiocomm.worker")
 
+_T = TypeVar("_T")
 Handler = Callable[[Endpoint], Awaitable[object]]
+
+
+def caller() -> Endpoint:
+    """In a handler that was given to `Worker.register`, the endpoint that the call came from."""
+    endpoint: Endpoint | None = current_caller.get(None)
+    if endpoint is None:
+        raise StateError("caller() works only inside a handler that is running a call")
+    return endpoint
 
 
 class Lobby:
@@ -21,7 +33,7 @@ class Lobby:
         self.waiting: OrderedDict[Endpoint, None] = OrderedDict()
         self._changed = asyncio.Event()
         self._takers = 0
-        self._handlers: set[asyncio.Task[None]] = set()
+        self._handlers: set[asyncio.Task[Any]] = set()
 
     def add(self, endpoint: Endpoint) -> None:
         self.waiting[endpoint] = None
@@ -49,9 +61,15 @@ class Lobby:
 
     async def serve(self, handler: Handler) -> None:
         while (endpoint := await self.take()) is not None:
-            task = asyncio.create_task(_handle(handler, endpoint), name=f"handler of {endpoint!r}")
-            self._handlers.add(task)
-            task.add_done_callback(self._handlers.discard)
+            self.run(_handle(handler, endpoint)).set_name(f"handler of {endpoint!r}")
+
+    def run(self, work: Awaitable[_T], context: Context | None = None) -> asyncio.Task[_T]:
+        """Give a handler's work a task, which closing the worker waits for."""
+        coroutine = work if isinstance(work, Coroutine) else _awaited(work)
+        task = asyncio.create_task(coroutine, context=context)
+        self._handlers.add(task)
+        task.add_done_callback(self._handlers.discard)
+        return task
 
     async def finish_handlers(self, timeout: float | None, grace: float | None) -> None:
         """Wait for the handlers, then cancel the rest and give them `grace` to unwind."""
@@ -62,15 +80,19 @@ class Lobby:
         if others := self.cancel_handlers():
             await asyncio.wait(others, timeout=grace)
 
-    def cancel_handlers(self) -> set[asyncio.Task[None]]:
+    def cancel_handlers(self) -> set[asyncio.Task[Any]]:
         return {task for task in self._other_handlers() if task.cancel()}
 
     def in_handler(self) -> bool:
         return asyncio.current_task() in self._handlers
 
-    def _other_handlers(self) -> set[asyncio.Task[None]]:
+    def _other_handlers(self) -> set[asyncio.Task[Any]]:
         # A handler may be the one that closes the worker.
         return {task for task in self._handlers if task is not asyncio.current_task()}
+
+
+async def _awaited(work: Awaitable[_T]) -> _T:
+    return await work
 
 
 async def _handle(handler: Handler, endpoint: Endpoint) -> None:

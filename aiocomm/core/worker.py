@@ -5,13 +5,16 @@ from __future__ import annotations
 import asyncio
 import ipaddress
 import numbers
+import operator
 import secrets
 import socket
 import warnings
 import weakref
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
+from aiocomm._fast import Handler as CallHandler
 from aiocomm._fast import Request, WorkerBase
 from aiocomm.address import Address, AddressLike, split_host_port
 from aiocomm.config import Options
@@ -21,10 +24,12 @@ from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.host_id import read_host_id
 from aiocomm.core.listener import Listener
 from aiocomm.core.records import WorkerStatistics
+from aiocomm.core.regions import HANDLER_NAME, Region, Regions
 from aiocomm.core.serving import Handler, Lobby
 from aiocomm.errors import ConfigError, EndpointClosedError, NotSupportedError, StateError
 from aiocomm.transports import Transport, sockets
 from aiocomm.transports.forking import in_forked_child
+from aiocomm.transports.heap import heap
 from aiocomm.transports.shm import SharedMemory
 
 _FEATURES = ("use_device_rdma", "sendrecv_in_order_128", "write_in_order_128")
@@ -49,6 +54,8 @@ class Worker(WorkerBase):
         self._endpoints: dict[Endpoint, None] = {}  # until they are destroyed and read
         self._discards = Discards(self._engine)
         self._lobby = Lobby()
+        self._regions = Regions(self._uid, self._engine)
+        self._dispatcher.run_async = self._lobby.run
         self._listener: Listener | None = None
         self._address: Address | None = None
         self._is_closing = False
@@ -184,6 +191,35 @@ class Worker(WorkerBase):
             return self._engine.call_on_thread(self.endpoint, (address, timeout))
         return self._dial(Address.parse(address), timeout)[0]
 
+    def register(
+        self, name: str, handler: Callable[..., object], concurrency: int | None = None
+    ) -> None:
+        """Answer peers' `call(name, ...)` with `handler`, whether or not they were accepted.
+
+        A `def` runs on the loop and an `async def` in a task. At most `concurrency` calls to it
+        are under way; the others stay unread, which in the end makes their callers wait.
+        """
+        if self._engine.loop is not None and not self._engine.is_on_thread():
+            return self._engine.call_on_thread(self.register, (name, handler, concurrency))
+        if not isinstance(name, str) or not callable(handler):
+            raise TypeError("register takes a name, which is a str, and then a function")
+        if concurrency is not None and operator.index(concurrency) < 1:
+            raise ValueError(f"concurrency must be at least 1, or None; not {concurrency}")
+        if name == HANDLER_NAME:
+            raise ValueError(f"the name {name!r} is reserved")
+        self._check_capable("messages")
+        self._dispatcher.register(CallHandler(str(name), handler, concurrency))
+
+    def expose(self, array: object, writable: bool = True) -> Region:
+        """Let peers that are given the region's key `get` from `array`, and perhaps write to it.
+
+        Peers on this host reach a shared array by themselves. Otherwise this worker acts for them.
+        """
+        if self._engine.loop is not None and not self._engine.is_on_thread():
+            return self._engine.call_on_thread(self.expose, (array, writable))
+        self._check_capable("rma", "atomics")
+        return self._regions.expose(array, bool(writable))
+
     def flush(self) -> Request[None]:
         """Flush every endpoint, and wait for those that are closing or being discarded."""
         if not self._engine.is_on_thread():
@@ -232,6 +268,12 @@ class Worker(WorkerBase):
                 "leave that unset, or add a transport that has it"
             )
 
+    def _check_capable(self, *any_of: str) -> None:
+        if self._engine.closed:
+            raise StateError("the worker is closed; make a new one")
+        if self._options.capabilities.isdisjoint(any_of):
+            raise NotSupportedError(f'this worker was made without the capability "{any_of[0]}"')
+
     def _check_not_started(self, what: str) -> None:
         if self._engine.loop is not None:
             raise StateError(f"a worker's {what} are fixed once it has started")
@@ -244,6 +286,10 @@ class Worker(WorkerBase):
                 self._check_tcp_will_do("no other transport fits the options")
             if "messages" not in self._options.capabilities:
                 self._unsupported = 'this worker was made without the capability "messages"'
+            if self._options.capabilities - {"messages"}:
+                self._dispatcher.register(
+                    CallHandler(HANDLER_NAME, self._regions.serve, None, True)
+                )
             self._engine.start(self._options)
             running_workers.add(self)
             in_forked_child(self, lambda worker: worker._engine.disown())
@@ -350,7 +396,11 @@ class Worker(WorkerBase):
         self._endpoints.clear()
         self._lobby.waiting.clear()
         self._engine.stop()
+        self._regions.close()
+        self._dispatcher.clear()
         running_workers.discard(self)
+        if not running_workers:
+            heap.release_spares()
         # In a later turn, so that the tasks whose requests have just failed run first.
         asyncio.get_running_loop().call_soon(self._closed.set)
 

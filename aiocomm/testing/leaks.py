@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from aiocomm.core.worker import running_workers
+from aiocomm.transports.heap import heap
 
 
 @contextlib.contextmanager
@@ -41,6 +42,7 @@ def no_leaks() -> Iterator[None]:
 
 
 def _census() -> Counter[str]:
+    heap.release_spares()
     found = Counter(f"open worker {worker.uid:016x}" for worker in running_workers)
     found.update(_descriptors())
     with open("/proc/self/maps", "rb") as maps:

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import errno
 import os
+import socket
 from typing import Any
 
 from aiocomm._fast import Link, RingLink, Segment, ring_memory_size
+from aiocomm.errors import ProtocolError
 from aiocomm.transports import handover
 from aiocomm.transports.contract import Offer, Transport
+from aiocomm.transports.heap import SharedBlock, heap
+from aiocomm.transports.tickets import Attachments, TicketReader, TicketWriter
+
+_CROWDED_RETRY_SECONDS = 0.01
 
 
 class SharedMemory(Transport):
@@ -24,9 +33,7 @@ class SharedMemory(Transport):
             doorbell = handover.deliver(terms, [descriptor])
         finally:
             os.close(descriptor)
-        return RingLink(
-            memory, segment_size, 0, doorbell, handover.peer_process(doorbell) == os.getpid()
-        )
+        return SharedMemoryLink(memory, segment_size, 0, doorbell)
 
 
 class _Offer(Offer):
@@ -37,19 +44,105 @@ class _Offer(Offer):
     def complete(self, segment_size: int) -> Link:
         doorbell, [descriptor] = self._hatch.collect(1)
         try:
-            in_process = handover.peer_process(doorbell) == os.getpid()
+            handover.peer_process(doorbell)
             memory = handover.map_memory(descriptor, ring_memory_size(segment_size))
         except BaseException:
             doorbell.close()
             raise
         finally:
             os.close(descriptor)
-        return RingLink(memory, segment_size, 1, doorbell, in_process)
+        return SharedMemoryLink(memory, segment_size, 1, doorbell)
 
     def close(self) -> None:
         self._hatch.close()
 
 
+class SharedMemoryLink(RingLink):
+    """Adds to the rings what needs the socket: the blocks of arrays that go by reference."""
+
+    def __init__(
+        self, memory: Segment, segment_size: int, side: int, doorbell: socket.socket
+    ) -> None:
+        self.peer_process = handover.peer_process(doorbell)
+        """0 if it is in a PID namespace that this process cannot see."""
+        super().__init__(memory, segment_size, side, doorbell, self.peer_process == os.getpid())
+        self._doorbell = doorbell
+        self._writer = TicketWriter(doorbell)
+        self._reader = TicketReader(doorbell)
+        self._loop = asyncio.get_running_loop()
+        self._retry: asyncio.TimerHandle | None = None
+
+    def attach(self, number: int, blocks: list[SharedBlock]) -> bool:
+        """Send a message's blocks, or return false and resume when it is worth another try."""
+        try:
+            self._writer.write(number, blocks)
+        except ConnectionError:
+            pass  # reading reports the peer's end
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):
+                raise
+            self._stop_waiting()
+            self.awaits_socket = True
+            if error.errno == errno.EAGAIN:
+                self._loop.add_writer(self._doorbell.fileno(), self._on_room)
+            else:  # the user's descriptors in flight, on all sockets; nothing signals their arrival
+                self._retry = self._loop.call_later(_CROWDED_RETRY_SECONDS, self._on_room)
+            return False
+        return True
+
+    def take_attachments(self, number: int) -> Attachments:
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            while not self._reader.is_past(number) and self._reader.read():
+                pass
+        return self._reader.take(number)
+
+    def read_doorbell(self) -> bool:
+        """Returns whether the peer is still there."""
+        try:
+            # To the end, because uvloop signals a socket that has been reset only once.
+            while self._reader.read():
+                pass
+        except BlockingIOError:
+            return True
+        except ProtocolError as error:
+            self.fail(error)
+        except OSError:
+            pass
+        return False
+
+    def destroy(self) -> None:
+        self._stop_waiting()
+        self._reader = TicketReader(self._doorbell)
+        super().destroy()
+        heap.forget_unused()
+
+    def _on_room(self) -> None:
+        if self._doorbell.fileno() >= 0:
+            self._stop_waiting()
+            self.resume()
+
+    def _stop_waiting(self) -> None:
+        if self.awaits_socket:
+            self.awaits_socket = False
+            self._loop.remove_writer(self._doorbell.fileno())
+        if self._retry is not None:
+            self._retry.cancel()
+
+
+class _SelfLink(RingLink):
+    def __init__(self, segment_size: int) -> None:
+        super().__init__(Segment(-1, ring_memory_size(segment_size)), segment_size, 0, None, True)
+        self.peer_process = os.getpid()
+        self._attached: dict[int, Attachments] = {}
+
+    def attach(self, number: int, blocks: list[SharedBlock]) -> bool:
+        self._attached[number] = dict(enumerate(blocks))
+        return True
+
+    def take_attachments(self, number: int) -> Attachments:
+        return self._attached.pop(number)
+
+
 def link_to_self(segment_size: int) -> Link:
     """A link whose frames come straight back, through private memory."""
-    return RingLink(Segment(-1, ring_memory_size(segment_size)), segment_size, 0, None, True)
+    return _SelfLink(segment_size)

@@ -89,7 +89,7 @@ async def test_attributes_and_reports_can_be_read_on_an_endpoint(transport):
     options |= {name: False for name, value in DEMANDS if value is True}
     async with endpoint_pair(transport, **options) as (client, _):
         assert {name: client.get_option(name) for name in options} == options
-        assert all(client.get_option(name) is True for name in REPORTS)
+        assert all(client.get_option(name) is (transport == "tcp") for name in REPORTS)
 
 
 @pytest.mark.parametrize(

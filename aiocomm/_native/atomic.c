@@ -1,0 +1,82 @@
+#include "atomic.h"
+
+#include <stdint.h>
+#include <string.h>
+
+/* Values are compared as `type` and computed as `wide`, which for integers is unsigned, so that
+ * they wrap. Memory is exchanged as `bits`, so that a NaN or -0 is not mistaken for a change. */
+#define DEFINE_KERNEL(name, type, wide, bits, is_integer)                                         \
+    static bits name##_result(int op, bits seen, bits given, bits mask) {                         \
+        type target, operand, compare, result;                                                    \
+        memcpy(&target, &seen, sizeof target);                                                    \
+        memcpy(&operand, &given, sizeof operand);                                                 \
+        memcpy(&compare, &mask, sizeof compare);                                                  \
+        switch (op) {                                                                             \
+        case AIO_ATOMIC_SUM: result = (type)((wide)target + (wide)operand); break;                \
+        case AIO_ATOMIC_DIFF: result = (type)((wide)target - (wide)operand); break;               \
+        case AIO_ATOMIC_PROD: result = (type)((wide)target * (wide)operand); break;               \
+        case AIO_ATOMIC_LAND: result = target && operand; break;                                  \
+        case AIO_ATOMIC_LOR: result = target || operand; break;                                   \
+        case AIO_ATOMIC_LXOR: result = !target != !operand; break;                                \
+        case AIO_ATOMIC_MIN: return operand < target || operand != operand ? given : seen;        \
+        case AIO_ATOMIC_MAX: return operand > target || operand != operand ? given : seen;        \
+        case AIO_ATOMIC_BAND: return seen & given;                                                \
+        case AIO_ATOMIC_BOR: return seen | given;                                                 \
+        case AIO_ATOMIC_BXOR: return seen ^ given;                                                \
+        case AIO_ATOMIC_WRITE: return given;                                                      \
+        case AIO_ATOMIC_CSWAP: return compare == target ? given : seen;                           \
+        case AIO_ATOMIC_CSWAP_NE: return compare != target ? given : seen;                        \
+        case AIO_ATOMIC_CSWAP_LT: return compare < target ? given : seen;                         \
+        case AIO_ATOMIC_CSWAP_LE: return compare <= target ? given : seen;                        \
+        case AIO_ATOMIC_CSWAP_GT: return compare > target ? given : seen;                         \
+        case AIO_ATOMIC_CSWAP_GE: return compare >= target ? given : seen;                        \
+        case AIO_ATOMIC_MSWAP: return (bits)((given & mask) | (seen & ~mask));                    \
+        default: return seen;                                                                     \
+        }                                                                                         \
+        memcpy(&seen, &result, sizeof seen);                                                      \
+        return seen;                                                                              \
+    }                                                                                             \
+                                                                                                  \
+    static void name(int op, char *target, const char *operand, const char *compare, char *old,   \
+                     size_t count) {                                                              \
+        for (size_t index = 0; index < count; index++) {                                          \
+            bits *word = (bits *)target + index, seen, given, mask = 0, result;                   \
+            memcpy(&given, operand + index * sizeof given, sizeof given);                         \
+            if (compare) memcpy(&mask, compare + index * sizeof mask, sizeof mask);               \
+            if (is_integer && op == AIO_ATOMIC_SUM) {                                             \
+                seen = __atomic_fetch_add(word, given, __ATOMIC_SEQ_CST);                         \
+            } else {                                                                              \
+                seen = __atomic_load_n(word, __ATOMIC_SEQ_CST);                                   \
+                do result = name##_result(op, seen, given, mask);                                 \
+                while (result != seen && !__atomic_compare_exchange_n(word, &seen, result, 1,     \
+                                                                      __ATOMIC_SEQ_CST,           \
+                                                                      __ATOMIC_SEQ_CST));         \
+            }                                                                                     \
+            if (old) memcpy(old + index * sizeof seen, &seen, sizeof seen);                       \
+        }                                                                                         \
+    }
+
+DEFINE_KERNEL(on_int8, int8_t, uint64_t, uint8_t, 1)
+DEFINE_KERNEL(on_int16, int16_t, uint64_t, uint16_t, 1)
+DEFINE_KERNEL(on_int32, int32_t, uint64_t, uint32_t, 1)
+DEFINE_KERNEL(on_int64, int64_t, uint64_t, uint64_t, 1)
+DEFINE_KERNEL(on_uint8, uint8_t, uint64_t, uint8_t, 1)
+DEFINE_KERNEL(on_uint16, uint16_t, uint64_t, uint16_t, 1)
+DEFINE_KERNEL(on_uint32, uint32_t, uint64_t, uint32_t, 1)
+DEFINE_KERNEL(on_uint64, uint64_t, uint64_t, uint64_t, 1)
+DEFINE_KERNEL(on_float32, float, float, uint32_t, 0)
+DEFINE_KERNEL(on_float64, double, double, uint64_t, 0)
+
+aio_atomic_fn aio_atomic_kernel(char kind, size_t itemsize) {
+    static const aio_atomic_fn for_signed[] = {[1] = on_int8, on_int16, [4] = on_int32, [8] = on_int64};
+    static const aio_atomic_fn for_unsigned[] = {
+        [1] = on_uint8, on_uint16, [4] = on_uint32, [8] = on_uint64};
+    static const aio_atomic_fn for_floats[] = {[4] = on_float32, [8] = on_float64};
+    if (itemsize > 8) return NULL;
+    switch (kind) {
+    case 'i': return for_signed[itemsize];
+    case 'u': return for_unsigned[itemsize];
+    case 'f': return for_floats[itemsize];
+    default: return NULL;
+    }
+}

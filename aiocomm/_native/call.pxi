@@ -1,0 +1,100 @@
+# The caller's side of a call: a message to a handler, and a receive for its reply.
+
+cdef enum:
+    CONTEXT_CALLS = 1
+    CONTEXT_REPLIES = 2
+    CANCELLATION = 0  # in place of a name's code
+
+
+cpdef uint32_t code_of_name(str name) except 0:
+    """The upper half of a call's tag, by which it waits for its handler without being read."""
+    return zlib.crc32(name.encode("utf-8", "surrogatepass")) or 1
+
+
+@cython.final
+cdef class Call(Operation):
+    """Every call that arrives gets one reply, so the receive stays posted after a cancellation."""
+
+    cdef Channel channel
+    cdef Operation send
+    cdef Receive reply
+    cdef str handler_name
+
+    cdef Pollable source(self):
+        return self.channel.link
+
+    cdef int run(self) except -1:
+        cdef Receive reply = self.reply
+        if reply is None:
+            return 0
+        if self.send is not None and self.send.state == FAILED:
+            self.reply = None
+            reply.cancel()
+            return self.fail(self.send.outcome)
+        if reply.state == PENDING:
+            return 0
+        self.reply = None
+        if self.send is not None and not self.abandoned:
+            self.send.cancel()  # if the connection is ending, to give the arguments back
+        if reply.state != FINISHED:
+            return self.fail(reply.outcome)
+        try:
+            answer = reply.consume()
+        except Exception as error:
+            return self.fail(error.with_traceback(None))
+        if type(answer) is list and len(<list>answer) == 1:
+            return self.finish((<list>answer)[0])
+        return self.fail(self.remote_error(answer))
+
+    cdef object remote_error(self, answer):
+        if type(answer) is not list or [type(part) for part in answer] != [str] * 3:
+            return self.channel.protocol_error("a malformed reply")
+        type_name, text, trace = answer
+        error = RemoteError(
+            f"the call {self.handler_name!r} to {self.channel.peer_name} raised {type_name}: {text}",
+            type_name, trace,
+        )
+        if trace:
+            error.add_note(f"There:\n{trace.rstrip()}")
+        return error
+
+    cdef bint cancel(self) except -1:
+        if self.state != PENDING:
+            return False
+        self.settle(CANCELLED, None)
+        if self.send is not None and self.send.cancel():
+            self.reply.cancel()
+            self.reply = None
+        elif self.channel.send_error is None and not self.channel.closed_here:
+            send_quietly(self.channel, CONTEXT_CALLS, self.tag, CANCELLATION)
+        return True
+
+
+cdef Operation send_quietly(Channel channel, uint32_t context, data, uint64_t tag):
+    """Send, where the only failure is the connection's, which is reported elsewhere."""
+    cdef Operation send = operation_behind(start_send(channel, context, data, tag, LOCAL))
+    return send if send is not None and send.state == PENDING else None
+
+
+cdef Request start_call(Channel channel, name, tuple arguments, dict keywords):
+    if not isinstance(name, str):
+        raise TypeError(f"a handler's name is a str, not a {type(name).__name__}")
+    cdef Call call = Call.__new__(Call)
+    call.engine = channel.engine
+    call.channel = channel
+    call.handler_name = str(name)
+    channel.last_call += 1
+    call.tag = <uint64_t>code_of_name(call.handler_name) << 32 | channel.last_call
+    tag = call.tag
+    call.send = operation_behind(
+        start_send(channel, CONTEXT_CALLS, [name, keywords or None, *arguments], tag, LOCAL)
+    )
+    call.reply = <Receive>operation_behind(
+        start_receive(channel.mailbox_for(CONTEXT_REPLIES), RETURN_DATA, None, tag, None)
+    )
+    call.reply.waiter = call
+    if call.send is not None:
+        call.send.waiter = call
+    request = new_request(channel.engine, call)
+    call.run()
+    return request

@@ -1,0 +1,167 @@
+"""The owner's side of remote memory: exposed regions, and acting on them for distant peers."""
+
+from __future__ import annotations
+
+import hmac
+import secrets
+import struct
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocomm._fast import UNKNOWN_KEY, Atomic, Engine, Operand, RegionView, as_array
+from aiocomm.core import shared_arrays
+from aiocomm.errors import AccessError
+from aiocomm.transports.contract import UnavailableError
+from aiocomm.transports.heap import SharedBlock, heap
+from aiocomm.transports.slabs import Locator, opened_in
+
+HANDLER_NAME = "aiocomm.memory"
+CHUNK_BYTES = 512 << 10
+
+_SECRET_BYTES = 16
+# A shared region's key goes on to say where its record is. The record, in shared memory too, says
+# whether the region is live and where its data is.
+_PLACE = struct.Struct("<IQQI")  # a slab's locator, and the index of a block
+_RECORD = struct.Struct(f"<??{_SECRET_BYTES}sQQQ{_PLACE.size}s")
+
+
+class _Record(NamedTuple):
+    is_live: bool
+    writable: bool
+    secret: bytes
+    worker: int
+    offset: int
+    nbytes: int
+    data: bytes
+
+
+class Region:
+    """Memory that any peer with `key` can read, and perhaps write, until `close`."""
+
+    def __init__(
+        self, regions: Regions, key: bytes, view: RegionView, record: NDArray[Any]
+    ) -> None:
+        self._regions = regions
+        self._key = key
+        self._view: RegionView | None = view
+        self._record: NDArray[Any] | None = record
+
+    def __repr__(self) -> str:
+        if self._view is None:
+            return "<Region, closed>"
+        return (
+            f"<Region of {self._view.nbytes} bytes{'' if self._view.writable else ', read-only'}>"
+        )
+
+    @property
+    def key(self) -> bytes:
+        """What peers pass to `put`, `get` and `atomic`. It cannot be guessed."""
+        return self._key
+
+    def close(self) -> None:
+        """Revoke the key. Operations that start later get `AccessError`."""
+        record, self._record, self._view = self._record, None, None
+        # A forked child shares the record, and must not revoke its parent's region.
+        if record is not None and not self._regions.engine.forked:
+            record[0] = False
+            self._regions.forget(self._key)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()
+
+
+class Regions:
+    """A worker's exposed regions."""
+
+    def __init__(self, worker_uid: int, engine: Engine) -> None:
+        self.engine = engine
+        self._worker_uid = worker_uid
+        self._open: dict[bytes, Region] = {}
+
+    def expose(self, memory: object, writable: bool) -> Region:
+        key = secrets.token_bytes(_SECRET_BYTES)
+        array = as_array(memory)
+        block = None if array is None else shared_arrays.block_behind(array)
+        record: NDArray[Any] = np.ones(1, np.uint8)
+        if array is not None and block is not None:
+            record = shared_arrays.empty(_RECORD.size, np.uint8)
+            offset = array.ctypes.data - block.address
+            fields = _Record(
+                True, writable, key, self._worker_uid, offset, array.nbytes, _place(block)
+            )
+            record[:] = np.frombuffer(_RECORD.pack(*fields), np.uint8)
+            key += _place(record.base)
+        region = self._open[key] = Region(self, key, RegionView(memory, writable, record), record)
+        return region
+
+    def forget(self, key: bytes) -> None:
+        self._open.pop(key, None)
+
+    def close(self) -> None:
+        for region in list(self._open.values()):
+            region.close()
+
+    def serve(self, action: str, key: bytes, start: int, total: int, done: int, *rest: Any) -> Any:
+        """Do one chunk, `done` bytes into an access. The answer is a str if it is refused."""
+        region = self._open.get(key)
+        view = None if region is None else region._view
+        try:
+            if view is None:
+                raise AccessError(UNKNOWN_KEY)
+            # Each chunk checks the whole access, so that a bad one changes nothing.
+            if action == "put":
+                view.check(start, total, True)
+                return view.store(start + done, Operand(rest[0], False))
+            if action == "get":
+                view.check(start, total, False)
+                chunk = np.empty(min(rest[0], CHUNK_BYTES), np.uint8)
+                view.load(start + done, Operand(chunk))
+                return chunk
+            atomic = Atomic(*rest)
+            view.check(start, total, atomic.writes, atomic.operand.itemsize)
+            return view.apply(start + done, atomic)
+        except AccessError as error:
+            return str(error)
+
+
+def map_region(process: int, worker_uid: int, key: bytes) -> RegionView | None:
+    """Reach a shared region of a worker on this host, with no help from it.
+
+    None for any other key: the worker then serves it, or says what is wrong with it.
+    """
+    if len(key) != _SECRET_BYTES + _PLACE.size:
+        return None
+    try:
+        live = _hold(process, key[_SECRET_BYTES:])
+        record = _Record(*_RECORD.unpack_from(live))
+        if not (
+            record.is_live
+            and record.worker == worker_uid
+            and hmac.compare_digest(record.secret, key[:_SECRET_BYTES])
+        ):
+            return None
+        data = memoryview(_hold(process, record.data))[
+            record.offset : record.offset + record.nbytes
+        ]
+    except (OSError, UnavailableError, struct.error):
+        return None
+    view = RegionView(data, record.writable, live)
+    # Still live now that we hold the block, so the block was not reused in between.
+    return view if view.is_live() else None
+
+
+def _place(block: Any) -> bytes:
+    return _PLACE.pack(*block.slab.locator, block.index)
+
+
+def _hold(process: int, place: bytes) -> SharedBlock:
+    *fields, index = _PLACE.unpack(place)
+    locator = Locator(*fields)
+    with opened_in(process, locator.descriptor, locator.inode) as descriptor:
+        return heap.adopt(descriptor, locator.block_size, [index])[0]

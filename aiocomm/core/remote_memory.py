@@ -1,0 +1,208 @@
+"""The initiator's side of remote memory, for whatever cannot be done inside the call."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import copy
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from aiocomm._fast import Atomic, Link, Operand, RegionView, Request
+from aiocomm.core.handshake import quote_reason
+from aiocomm.core.regions import CHUNK_BYTES, HANDLER_NAME, map_region
+from aiocomm.errors import AccessError, NotSupportedError, WouldBlockError
+from aiocomm.transports.slabs import can_open_in
+
+if TYPE_CHECKING:
+    from aiocomm.core.endpoint import Endpoint
+
+MAX_UNCONFIRMED_ATOMICS = 1024
+
+_CHUNKS_IN_FLIGHT = 8
+_ATOMIC_CHUNK_BYTES = 64 << 10
+_ROOM_FOR_ARGUMENTS = 512
+
+
+def reaches_directly(link: Link) -> bool:
+    """Whether the shared arrays of the peer on `link` can be reached without its help."""
+    return can_open_in(_peer_process(link))
+
+
+def _peer_process(link: Link) -> int:
+    return getattr(link, "peer_process", 0)
+
+
+class _Access(NamedTuple):
+    action: str
+    capability: str
+    key: bytes
+    offset: int
+    nbytes: int
+    writes: bool
+    unit: int
+    chunk: int
+
+
+class RemoteMemory:
+    """Operations take effect in call order: each waits until the one before has been issued."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._channel = endpoint._channel
+        self._turn = asyncio.Lock()
+        self._mapped: dict[bytes, RegionView] = {}
+        self.idle = asyncio.Event()
+        self.idle.set()
+
+    def check(self, capability: str) -> None:
+        endpoint = self._endpoint
+        if capability not in endpoint._worker._options.capabilities:
+            raise NotSupportedError(f'this worker was made without the capability "{capability}"')
+        if endpoint._established and capability not in endpoint.peer.capabilities:
+            raise NotSupportedError(
+                f'{self._channel.peer_name} lacks the capability "{capability}"'
+            )
+
+    def release(self) -> None:
+        self._mapped.clear()
+        self._endpoint._copy_regions.clear()
+        self._endpoint._atomic_regions.clear()
+
+    async def put(self, source: Operand, key: bytes, offset: int) -> None:
+        def arguments(done: int, size: int) -> tuple[Any, ...]:
+            chunk = source.part(done, size)
+            return (chunk if chunk.is_flat else chunk.tobytes(),)
+
+        await self._access(
+            _Access("put", "rma", key, offset, source.nbytes, True, 1, CHUNK_BYTES),
+            lambda view, done, size: view.store(offset + done, source.part(done, size)),
+            arguments,
+            lambda done, size, answer: None,
+        )
+
+    async def get(self, target: Operand, key: bytes, offset: int) -> None:
+        await self._access(
+            _Access("get", "rma", key, offset, target.nbytes, False, 1, CHUNK_BYTES),
+            lambda view, done, size: view.load(offset + done, target.part(done, size)),
+            lambda done, size: (size,),
+            lambda done, size, answer: target.part(done, size).copy_from(Operand(answer, False)),
+        )
+
+    async def atomic(self, atomic: Atomic, key: bytes, offset: int) -> Any:
+        operand, unit = atomic.operand, atomic.operand.itemsize
+        old = np.empty_like(operand)
+        target = Operand(old)
+
+        def arguments(done: int, size: int) -> tuple[Any, ...]:
+            part = slice(done // unit, (done + size) // unit)
+            compare = None if atomic.compare is None else atomic.compare.reshape(-1)[part]
+            return atomic.op, operand.reshape(-1)[part], compare
+
+        def keep(done: int, size: int, answer: Any) -> None:
+            target.part(done, size).copy_from(Operand(answer, False))
+
+        await self._access(
+            _Access(
+                "atomic",
+                "atomics",
+                key,
+                offset,
+                old.nbytes,
+                atomic.writes,
+                unit,
+                _ATOMIC_CHUNK_BYTES,
+            ),
+            lambda view, done, size: keep(
+                done, size, view.apply(offset + done, Atomic(*arguments(done, size)))
+            ),
+            arguments,
+            keep,
+        )
+        return atomic.shaped(old)
+
+    def check_nowait(self, must_confirm: bool) -> None:
+        name = self._channel.peer_name
+        if self._channel.send_error is not None:
+            raise copy.copy(self._channel.send_error)
+        if must_confirm and not self._endpoint._established:
+            raise WouldBlockError(
+                f"the handshake with {name} is not over; await ready() or atomic()"
+            )
+        if self._channel.memory_backlog >= MAX_UNCONFIRMED_ATOMICS:
+            raise WouldBlockError(
+                f"{MAX_UNCONFIRMED_ATOMICS} operations wait for {name}; await flush()"
+            )
+
+    async def _access(
+        self,
+        access: _Access,
+        do_here: Callable[[RegionView, int, int], None],
+        arguments: Callable[[int, int], tuple[Any, ...]],
+        take_answer: Callable[[int, int, Any], None],
+    ) -> None:
+        calls: collections.deque[tuple[int, int, Request[Any]]] = collections.deque()
+
+        async def finish_oldest() -> None:
+            done, size, call = calls.popleft()
+            answer = await call
+            if isinstance(answer, str):
+                raise AccessError(quote_reason(answer))
+            take_answer(done, size, answer)
+
+        self.idle.clear()
+        try:
+            async with self._turn:
+                await self._endpoint.ready()
+                self.check(access.capability)
+                view = self._map(access.key)
+                if view is not None:
+                    view.check(access.offset, access.nbytes, access.writes, access.unit)
+                for done, size in self._chunks(access):
+                    if error := self._channel.send_error or self._channel.receive_error:
+                        raise copy.copy(error)
+                    if view is not None:
+                        do_here(view, done, size)
+                        if done + size < access.nbytes:
+                            await self._endpoint._engine.pause()
+                        continue
+                    if len(calls) == _CHUNKS_IN_FLIGHT:
+                        await finish_oldest()
+                    head = (access.action, access.key, access.offset, access.nbytes, done)
+                    call = self._channel.call(HANDLER_NAME, (*head, *arguments(done, size)))
+                    calls.append((done, size, call))
+            while calls:
+                await finish_oldest()
+        finally:
+            for _, _, call in calls:
+                call.cancel()
+            if self._channel.memory_backlog == 1:
+                self.idle.set()
+
+    def _chunks(self, access: _Access) -> Iterator[tuple[int, int]]:
+        # An atomic's operand and compare travel together.
+        room = (self._channel.max_message_bytes - _ROOM_FOR_ARGUMENTS) // 2
+        step = max(8, min(access.chunk, room // 8 * 8))
+        starts = range(0, access.nbytes or 1, step)
+        return ((done, min(step, access.nbytes - done)) for done in starts)
+
+    def _map(self, key: bytes) -> RegionView | None:
+        process = _peer_process(self._channel.link)
+        view = self._mapped.get(key)
+        if not process or (view is not None and view.is_live()):
+            return view
+        if view is None and (view := map_region(process, self._endpoint.peer.uid, key)) is None:
+            return None
+        # Revoked regions' memory is let go here: when one is used again, or another is mapped.
+        known = self._mapped | {key: view}
+        live = {key: view for key, view in known.items() if view.is_live()}
+        self.release()
+        self._mapped.update(live)
+        shared = self._endpoint._worker._options.capabilities & self._endpoint.peer.capabilities
+        if "rma" in shared:
+            self._endpoint._copy_regions.update(live)
+        if "atomics" in shared:
+            self._endpoint._atomic_regions.update(live)
+        return view

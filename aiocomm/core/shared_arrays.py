@@ -1,0 +1,73 @@
+"""Arrays that other processes on this host can map."""
+
+from __future__ import annotations
+
+import errno
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import DTypeLike, NDArray
+
+from aiocomm._fast import as_array
+from aiocomm.arrays import describe_dtype
+from aiocomm.messages import Reference
+from aiocomm.transports.heap import SharedBlock, heap
+
+_Shape = SupportsIndex | Iterable[SupportsIndex]
+_MAX_BYTES = 1 << 46  # no address space has room for more
+
+
+def empty(shape: _Shape, dtype: DTypeLike = float) -> NDArray[Any]:
+    """Like `numpy.empty`, on memory that `by_reference`, `expose` and collectives can share."""
+    return _allocate(shape, dtype, zeroed=False)
+
+
+def zeros(shape: _Shape, dtype: DTypeLike = float) -> NDArray[Any]:
+    """Like `numpy.zeros`, on shared memory; see `empty`."""
+    return _allocate(shape, dtype, zeroed=True)
+
+
+def by_reference(array: Any) -> Reference:
+    """Mark a shared array, or a view of one, to be sent uncopied, anywhere in a message or call.
+
+    A peer that uses shared memory gets a view of the same memory. Any other peer gets a copy.
+    """
+    view = as_array(array)
+    if view is None:
+        raise TypeError(f"by_reference takes an array, not a {type(array).__name__}")
+    block = block_behind(view)
+    if block is None and view.size:
+        raise ValueError(
+            "this array is in private memory; make it with aiocomm.empty() or aiocomm.zeros(), "
+            "or send it without by_reference"
+        )
+    return Reference(view.view(), block)
+
+
+def block_behind(array: NDArray[Any]) -> SharedBlock | None:
+    return heap.find(*byte_bounds(array)) if array.size else None
+
+
+def _allocate(shape: _Shape, dtype: DTypeLike, zeroed: bool) -> NDArray[Any]:
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"the shape {sizes} has a negative size")
+    # Through NumPy, which gives "U" a length and refuses what is no dtype.
+    template = np.empty(0, dtype)
+    describe_dtype(template.dtype)
+    nbytes = math.prod(sizes + template.shape[1:]) * template.itemsize
+    try:
+        if nbytes > _MAX_BYTES:
+            raise OSError(errno.ENOMEM, "")
+        block, is_zero = heap.allocate(max(nbytes, 1))
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError(f"cannot allocate {nbytes} bytes of shared memory") from None
+        raise
+    if zeroed and not is_zero:
+        np.ndarray(nbytes, np.uint8, block).fill(0)
+    return np.ndarray(sizes + template.shape[1:], template.dtype, block)
