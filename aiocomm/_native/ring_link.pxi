@@ -129,7 +129,11 @@ cdef class RingLink(Link):
         if (
             not self.peer_gone
             and aio_ring_reader_sleep(&self.incoming)
-            and (self.pending.size == 0 or self.awaits_socket or aio_ring_writer_sleep(&self.outgoing, self.wanted))
+            and (
+                self.pending.size == 0
+                or self.awaits_socket
+                or aio_ring_writer_sleep(&self.outgoing, self.wanted)
+            )
         ):
             return True
         self.disarm()

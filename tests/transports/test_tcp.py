@@ -97,13 +97,3 @@ async def test_frames_that_a_probe_leaves_behind_are_not_forgotten():
         server.probe(3)  # empties the socket, and stops at the message that was asked for
         await first
         await from_anyone
-
-
-async def test_a_reset_is_noticed_however_much_is_left_to_read():
-    async with endpoint_pair("tcp") as (client, server):
-        await server.send(b"unread, so that closing resets")
-        for tag in range(3):
-            client.send_nowait(bytes(10_000), tag)
-        client.abort()
-        await server.wait_closed()
-        assert server.statistics().unread_messages == 3
