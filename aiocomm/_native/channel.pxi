@@ -96,6 +96,9 @@ cdef class Channel:
         link.drain()
         self.release_held()
         self.window.replenish()  # the first grant may have found the worker full
+        unsupported = self.endpoint._unsupported
+        if unsupported is not None and 0 in self.mailboxes:
+            (<Mailbox>self.mailboxes[0]).fail_receives(NotSupportedError(unsupported))
 
     # Facts.
 
@@ -316,8 +319,10 @@ cdef class Channel:
 
     cdef int on_link_failure(self, cause) except -1:
         error = self.endpoint._explain(cause)
+        # A peer that has read our goodbye answers by hanging up, which is no failure of its own.
+        cdef bint answered = self.closed_here and self.said_goodbye and self.link.pending.size == 0
         self.said_goodbye = True
-        self.end_sending(error)
+        self.end_sending(self.receive_error if answered else error)
         self.end_receiving(error, False)
         if not isinstance(error, EndpointClosedError):
             cancel_all_calls(self)

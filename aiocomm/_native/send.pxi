@@ -310,6 +310,8 @@ cdef Request start_send(Channel channel, uint32_t context, data, tag, complete):
     ):
         engine.poll(channel.link)  # credit may be waiting there
     if channel.send_error is not None:
+        if channel.lost_error is None:
+            channel.lost_error = channel.send_error
         send.retire(FAILED, channel.send_error)
         return new_request(engine, send)
     send.epoch = channel.epoch.add_one()

@@ -88,9 +88,9 @@ async def test_a_recv_into_cancelled_mid_transfer_loses_nothing_and_frees_its_bu
         await round_trips(pair, 1)
         spoilt = []
         for buffer, landed in (np.zeros(LONG, np.uint8), 0), (np.zeros(LONG, np.uint8), 4 * MiB):
-            task = asyncio.create_task(pair.server.recv_into(buffer))
+            receive = pair.server.recv_into(buffer)
             await turn_until(lambda: buffer[landed])  # noqa: B023
-            await cancel(task)
+            assert receive.cancel()
             buffer[:] = 0
             spoilt.append(buffer)
         final = np.zeros(LONG, np.uint8)
@@ -156,9 +156,9 @@ async def test_a_send_cancelled_before_the_handshake_never_arrives(transport):
 async def test_a_send_cancelled_mid_transfer_never_arrives_and_the_receive_waits_on(pair):
     data, buffer = pattern(LONG), np.zeros(LONG, np.uint8)
     receive = pair.server.recv_into(buffer)
-    task = asyncio.create_task(pair.client.send(data))
+    send = pair.client.send(data)
     await turn_until(lambda: buffer[0])
-    await cancel(task)
+    assert send.cancel()
     await round_trips(pair)
     assert not receive.done()
     await pair.client.send(b"next")

@@ -105,6 +105,14 @@ async def test_one_endpoints_end_never_fails_the_workers_receive(transport):
         assert await receive == "alive"
 
 
+async def test_early_operations_fail_if_the_peer_turns_out_to_take_no_messages():
+    async with aiocomm.Worker(capabilities={"rma"}) as peer, aiocomm.Worker() as worker:
+        endpoint = worker.endpoint(await peer.listen())
+        for request in endpoint.send(1), endpoint.recv():
+            with pytest.raises(aiocomm.NotSupportedError, match="messages"):
+                await request
+
+
 async def test_probe_describes_the_next_message_and_consumes_nothing(pair):
     assert pair.server.probe() is None
     await pair.client.send(np.zeros((3, 5)), 9, complete="delivered")
@@ -254,7 +262,7 @@ async def test_delivered_and_flush_wait_for_the_peers_worker(transport):
     receiver = """
         async with aiocomm.Worker() as worker:
             endpoint = await worker.connect(address)
-            await endpoint.send("ready")
+            endpoint.send_nowait("ready")
             input()
             await endpoint.wait_closed()
     """
@@ -298,6 +306,16 @@ async def test_a_send_that_is_never_matched_fails_when_the_peer_closes(pair):
         await send
 
 
+async def test_our_own_close_is_not_taken_for_the_peers_failure(pair):
+    send = pair.client.send(1, complete="matched")
+    await pair.client.flush()
+    discard = pair.client.discard()
+    pair.client._channel.link.fail(ConnectionResetError())  # its hanging up wins the race
+    await discard
+    with pytest.raises(aiocomm.EndpointClosedError):
+        await send
+
+
 async def test_flush_waits_for_earlier_queued_sends_and_not_for_later_ones(transport):
     async with endpoint_pair(transport, max_unread_bytes=4 * KiB) as pair:
         earlier = pair.client.send(bytes(MiB), 1)
@@ -325,6 +343,10 @@ async def test_flush_fails_only_if_a_message_did_not_reach_the_peer(transport):
         await pair.server.recv()
         await pair.server.close()
         await pair.client.flush()
+        await pair.client.wait_closed()
+        for request in pair.client.send("too late"), pair.client.flush():
+            with pytest.raises(aiocomm.EndpointClosedError):
+                await request
     async with endpoint_pair(transport, max_unread_bytes=4 * KiB) as pair:
         send, flush = pair.client.send(bytes(MiB)), pair.client.flush()
         await pair.server.close()
