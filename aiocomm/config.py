@@ -185,7 +185,7 @@ class Options:
     close_timeout: float | None = _option(10.0, _deadline())
     max_unread_bytes: int = _option(64 * _MIB, _size(4 * _KIB))
     max_worker_unread_bytes: int = _option(_GIB, _size(4 * _KIB))
-    max_unread_messages: int = _option(100_000, _count(16))
+    max_unread_messages: int = _option(40_000, _count(16))
     max_message_bytes: int = _option(64 * _GIB, _size(1))
     spin: float = _option(200e-6, _seconds(most=1.0))
     reproducible: bool = _option(False, _FLAG)
