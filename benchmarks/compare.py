@@ -24,11 +24,18 @@ def is_oversubscribed(setup: Setup) -> bool:
     return setup.ranks > len(os.sched_getaffinity(0))
 
 
+def physical_cores() -> int:
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+
+
 def open_mpi_settings(setup: Setup) -> dict[str, str]:
     env = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    # Open MPI counts cores and not their threads, so it can refuse a job that fits.
-    env["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
-    env["OMPI_MCA_mpi_yield_when_idle"] = str(int(is_oversubscribed(setup)))
+    # Only when Open MPI would refuse the job, as this also stops it binding ranks to cores.
+    if setup.ranks > physical_cores():
+        env["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+    if is_oversubscribed(setup):
+        env["OMPI_MCA_mpi_yield_when_idle"] = "1"
     if setup.tcp_only:
         env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp"}
         env["OMPI_MCA_btl_tcp_if_include"] = "lo"
@@ -38,7 +45,8 @@ def open_mpi_settings(setup: Setup) -> dict[str, str]:
 def mpich_settings(setup: Setup) -> dict[str, str]:
     env = {"HYDRA_IFACE": "lo"}
     if is_oversubscribed(setup):
-        env["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
+        # Not ENABLE_HEAVY_YIELD, which sleeps, and makes a small allreduce ten times slower.
+        env |= {"MPIR_CVAR_POLLS_BEFORE_YIELD": "1", "MPIR_CVAR_POSIX_POLL_FREQUENCY": "1"}
     if setup.tcp_only:
         # libfabric, because the wheel's UCX cannot connect over loopback alone.
         env |= {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi"}

@@ -59,6 +59,7 @@ class Job:
         self._setup = setup
         self._resources = contextlib.ExitStack()
         self._ranks: list[Connection] = []
+        self._output: list[str] = []
 
     def measure(self, row: Row, seconds: float) -> list[float]:
         """Each batch's seconds per operation; none if the contender has no loop for the row."""
@@ -72,17 +73,16 @@ class Job:
             samples, are_right = zip(*self._answers(), strict=True)
         except (EOFError, ConnectionError, TimeoutError) as error:
             what = "hung" if isinstance(error, TimeoutError) else "crashed"
-            raise ContenderError("\n".join([what, *self.close()[-_LOG_LINES:]])) from None
+            self.close()
+            raise ContenderError("\n".join([what, *self._output[-_LOG_LINES:]])) from None
         if not all(are_right):
             raise ContenderError("moved the wrong data")
         return list(samples[0])
 
-    def close(self) -> list[str]:
-        """End the ranks, and return the lines that they printed."""
-        self._output: list[str] = []
+    def close(self) -> None:
+        """Hang up on the ranks, which ends them."""
         self._ranks = []
         self._resources.close()
-        return self._output
 
     def _start(self) -> None:
         enter = self._resources.enter_context
