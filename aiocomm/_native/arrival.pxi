@@ -248,7 +248,9 @@ cdef int on_begin(Channel channel, Header* header, const char* payload) except -
     memcpy(&envelope, payload, sizeof(Envelope))
     if envelope.meta_size == 0 and envelope.body_size == 0:
         raise channel.protocol_error("an envelope with nothing to follow")
-    attachments = channel.link.take_attachments(header.number) if header.flags & FLAG_ATTACHED else None
+    attachments = None
+    if header.flags & FLAG_ATTACHED:
+        attachments = channel.link.take_attachments(header.number)
     cdef Arrival arrival = admit(channel, header, &envelope)
     if arrival is None:
         return channel.send_control(FRAME_REFUSE, header.number, 0)
