@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import sys
@@ -108,7 +109,7 @@ async def _meeting() -> AsyncIterator[str]:
     secret = secrets.token_hex(16)
     async with _meeting_worker(token=secret, advertise=None) as worker:
         address = await worker.listen()
-        hosting = asyncio.create_task(_host(worker, just_one=True))
+        hosting = asyncio.create_task(_host(worker, just_one=True, linger=math.inf))
         try:
             yield f"{secret}@{address.authority}"
         finally:
@@ -133,7 +134,7 @@ def _outcome(ended: RankExit, report: child.Report) -> Any:
             return outcome
     error = PeerFailedError(f"{ended} while running the spawned function", ended.rank)
     if ended.stopped:
-        return _Failure(error, True, float("inf"))
+        return _Failure(error, True, math.inf)
     return _Failure(error, False, ended.ended_at)
 
 
