@@ -192,7 +192,9 @@ cdef class Board(Pollable):
     cdef bint arm(self) except -1:
         if self.current is None:
             return True
-        if not self.all_arrived() and aio_board_sleep(self.shared, self.rank, self.arrived, self.step):
+        if self.all_arrived():
+            return False
+        if aio_board_sleep(self.shared, self.rank, self.arrived, self.step):
             return True
         self.disarm()
         return False

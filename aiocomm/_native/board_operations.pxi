@@ -20,11 +20,13 @@ cdef class BoardExchange(BoardOperation):
 
     cdef int collect(self) except -1:
         cdef Board board = self.board
+        cdef aio_board_slot* slot
         cdef uint64_t length
         cdef int rank
         self.payloads = []
         for rank in range(board.size):
-            length = (<volatile uint64_t*>&aio_board_slot_of(board.shared, rank, board.step).length)[0]
+            slot = aio_board_slot_of(board.shared, rank, board.step)
+            length = (<volatile uint64_t*>&slot.length)[0]
             if length > AIO_BOARD_STAGE:
                 raise ProtocolError("a rank on this host published more than fits")
             self.payloads.append(board.parcel_of(rank, board.step, length)[:length])
@@ -53,18 +55,16 @@ cdef class BoardAllreduce(BoardOperation):
 
     cdef int stage(self) except -1:
         cdef Board board = self.board
-        cdef size_t offset
+        cdef size_t offset, length = self.input.nbytes
         cdef int rank
         if self.slice == 0:
-            offset = self.input.nbytes
-            self.input.read(0, board.parcel_of(board.rank, board.step + 1, offset), offset)
+            self.input.read(0, board.parcel_of(board.rank, board.step + 1, length), length)
             return 0
         for rank in range(board.size):
             offset = self.offset_of(self.round, rank)
             if rank != board.rank:
-                self.input.read(
-                    offset, board.next_stage() + rank * self.slice, self.input.clip(offset, self.slice)
-                )
+                length = self.input.clip(offset, self.slice)
+                self.input.read(offset, board.next_stage() + rank * self.slice, length)
         return 0
 
     cdef int collect(self) except -1:
@@ -90,8 +90,8 @@ cdef class BoardAllreduce(BoardOperation):
     cdef inline void fold(self, size_t offset, size_t length, char* copy,
                           const void** inputs) noexcept:
         fold_into(
-            self.reduction, self.target, offset, length, copy, inputs, self.board.size, self.divisor,
-            self.board.spare.data,
+            self.reduction, self.target, offset, length, copy, inputs, self.board.size,
+            self.divisor, self.board.spare.data,
         )
 
     cdef void copy_reduced_slices(self, uint64_t chunk) noexcept:
@@ -153,13 +153,14 @@ cdef class BoardShuffle(BoardOperation):
 
     cdef int stage(self) except -1:
         cdef Board board = self.board
-        cdef size_t offset = self.round * self.slice
+        cdef size_t length, offset = self.round * self.slice
         cdef Py_ssize_t index, count = len(self.outgoing)
         cdef Operand piece
         for index in range(count):
             piece = <Operand>self.outgoing[index]
             if piece is not None and (count == 1 or index != board.rank):
-                piece.read(offset, board.next_stage() + index * self.slice, piece.clip(offset, self.slice))
+                length = piece.clip(offset, self.slice)
+                piece.read(offset, board.next_stage() + index * self.slice, length)
         return 0
 
     cdef int collect(self) except -1:

@@ -51,6 +51,8 @@ cdef class Exchange(Operation):
     cdef object claim(self):
         if self.receive is None:
             return None
+        if self.receive.state == FAILED:  # in decoding, at an earlier claim
+            raise fresh_copy(self.receive.outcome)
         data = self.receive.claim()
         return data if self.out is None else self.out
 
@@ -62,12 +64,11 @@ cdef Operation operation_behind(Request request):
 
 cdef Request start_exchange(Group group, data, dest, source, tag, out):
     cdef Exchange exchange = Exchange.__new__(Exchange)
+    cdef Style style = RETURN_DATA if out is None else FILL_BUFFER
     exchange.engine = group.engine
     exchange.out = out
     if source is not None:
-        exchange.receive = operation_behind(
-            group.receive(MESSAGES, RETURN_DATA if out is None else FILL_BUFFER, out, source, tag, None)
-        )
+        exchange.receive = operation_behind(group.receive(MESSAGES, style, out, source, tag, None))
     try:
         if dest is not None:
             exchange.send = operation_behind(group.send(MESSAGES, data, dest, tag))

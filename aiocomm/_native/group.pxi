@@ -20,7 +20,14 @@ cpdef enum Lane:
 cdef class Route:
     cdef Channel channel
     cdef uint32_t first_context  # at the peer, which has one for each lane
-    cdef object departure  # the error for receives, once the peer has closed this communicator
+    cdef object departure  # the error for messages, once the peer has closed this communicator
+
+
+cdef Request failed_request(Engine engine, error):
+    cdef Operation operation = Operation.__new__(Operation)
+    operation.engine = engine
+    operation.fail(error)
+    return new_request(engine, operation)
 
 
 @cython.final
@@ -47,6 +54,7 @@ cdef class Group:
     cdef readonly int rank, size
     cdef readonly tuple contexts
     cdef list routes
+    cdef dict departures
     cdef public Board board  # only if it has every rank
     cdef public bint closed
     cdef bint reproducible
@@ -67,6 +75,7 @@ cdef class Group:
         self.size = size
         self.contexts = contexts
         self.routes = [None] * size
+        self.departures = {}
         self.reproducible = engine.options.reproducible
         self.collectives = Queue.__new__(Queue)
         self.doomed_from = UINT64_MAX
@@ -89,6 +98,7 @@ cdef class Group:
         if route is None:
             route = Route.__new__(Route)
             route.channel, route.first_context = self.supervisor.route(rank)
+            route.departure = self.departures.get(rank)
             self.routes[rank] = route
         return route
 
@@ -100,6 +110,8 @@ cdef class Group:
 
     cpdef Request send(self, Lane lane, data, dest, tag, complete=LOCAL):
         cdef Route route = self.route(self.check_rank(dest, "dest"))
+        if route.departure is not None:
+            return failed_request(self.engine, route.departure)
         return start_send(route.channel, route.first_context + lane, data, tag, complete)
 
     cdef Request receive(self, Lane lane, Style style, buffer, source, tag, mask):
@@ -120,10 +132,12 @@ cdef class Group:
     def recv_into(self, Lane lane, buffer, source, tag):
         return self.receive(lane, FILL_BUFFER, buffer, source, tag, None)
 
-    def end_receives_from(self, int rank, error):
-        """No more messages will come from `rank`. Those that have come can still be read."""
-        self.route(rank).departure = error
-        self.mailbox(MESSAGES, rank).fail_receives(error)
+    def end_messages_with(self, int rank, error):
+        """No more messages go to or come from `rank`. Those that have come can still be read."""
+        self.departures[rank] = error
+        if self.routes[rank] is not None:
+            (<Route>self.routes[rank]).departure = error
+            self.mailbox(MESSAGES, rank).fail_receives(error)
 
     def busy_channels(self):
         """The channels on which a message of this communicator has not left yet."""
@@ -145,6 +159,8 @@ cdef class Group:
     @property
     def current_number(self):
         """The collective that is under way, or else the next."""
+        if self.running is not None:  # it has left the queue while its failure is explained
+            return self.running.order
         return self.next_number if self.collectives.first is None else self.collectives.first.order
 
     def start(self, coroutine, str name):

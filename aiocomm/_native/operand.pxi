@@ -275,6 +275,7 @@ cdef object empty_like(cnp.ndarray like):
 
 
 cdef int check_overlap(whole, like, out) except -1:
+    like, out = like.squeeze(), out.squeeze()
     in_place = like.ctypes.data == out.ctypes.data and (
         (like.flags.c_contiguous and out.flags.c_contiguous)
         or (like.shape == out.shape and like.strides == out.strides)

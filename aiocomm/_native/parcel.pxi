@@ -65,7 +65,8 @@ cdef class Landing:
             raise ProtocolError("a rank sent data of an unknown format")
         contents = self.allocate() if out is None else self.fit(out, offset)
         if self.envelope.meta_size:
-            self.meta = contents.head_owner = PyBytes_FromStringAndSize(NULL, self.envelope.meta_size)
+            self.meta = PyBytes_FromStringAndSize(NULL, self.envelope.meta_size)
+            contents.head_owner = self.meta
             contents.head = PyBytes_AS_STRING(self.meta)
             contents.head_size = self.envelope.meta_size
             contents.nbytes += contents.head_size
@@ -88,7 +89,7 @@ cdef class Landing:
         cdef Layout theirs = self.envelope.layout
         cdef bint typed = not (is_raw(theirs.format) or is_raw(out.layout.format))
         if theirs.format == FORMAT_STRUCTURE:
-            raise MismatchError("a rank passed structured data, which out cannot hold; leave it out")
+            raise MismatchError("out cannot hold the structured data a rank passed; leave it out")
         if typed and (theirs.format, theirs.fingerprint) != (
             out.layout.format, out.layout.fingerprint
         ):

@@ -3,6 +3,8 @@
 It is single-decree Paxos in which the ranks take turns as the proposer, lowest first. A rank
 follows one proposer at a time and never goes back to a lower one. A proposer needs a majority of
 the ranks that are not proven dead, and repeats any value that one of them has accepted.
+
+A communicator has one agreement, ever: the votes of two could make two majorities.
 """
 
 from __future__ import annotations
@@ -20,14 +22,17 @@ if TYPE_CHECKING:
 Roster = dict[int, int]
 """The first context of each rank of the new communicator, by its rank in the old."""
 
+CLOSED_WHILE_SHRINKING = "the communicator was closed while it was shrinking"
+
 _PHASES_OF_PROPOSER = 4  # each of which may take it a whole timeout
 _PROBE_PAUSES = (0.0, 0.05, 0.5)  # a dying process may close its listener last
 
 
 class Agreement:
-    def __init__(self, membership: Membership, attempt: int) -> None:
+    def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._attempt = attempt
+        self._is_taking_part = False
+        self._on_resignation: Callable[[int], None] | None = None
         self._present: Roster = {}
         self._promises: dict[int, tuple[int, Roster]] = {}
         self._proposals: dict[int, Roster] = {}
@@ -38,25 +43,38 @@ class Agreement:
         self._changed = asyncio.Event()
 
     async def run(self, first_context: int) -> Roster:
-        own = self._membership.rank
-        if self._decision is None:
-            self._present[own] = first_context
-            self._tell(self._membership.others, "here", first_context)
-            await self._until_heard(self._membership.others, self._present)
+        own, others = self._membership.rank, self._membership.others
+        self._is_taking_part = True
         try:
+            if self._decision is None:
+                self._present[own] = first_context
+                self._tell(others, "here", first_context)
+                await self._until_heard(others, self._present)
             for proposer in sorted(self._present):
                 if self._decision is None:
                     await (self._propose() if proposer == own else self._follow(proposer))
         except BaseException:
-            if not self._membership.group.closed:
-                self._tell(self._membership.others, "resign")
+            self.resign()
             raise
+        self._is_taking_part = False
         assert self._decision is not None
-        if self._decision.get(own) != first_context:
+        if own not in self._decision:
             raise AbortedError(
                 "the other ranks shrank the communicator without this one, as absent"
             )
         return self._decision
+
+    def resign(self) -> None:
+        """Give up, so that nobody waits for this rank."""
+        if self._is_taking_part:
+            self._is_taking_part = False
+            self._tell(self._membership.others, "resign")
+
+    def watch_resignations(self, callback: Callable[[int], None]) -> None:
+        """Call it for each rank that has given up, or will. The roster may have counted it in."""
+        self._on_resignation = callback
+        for rank in list(self._resigned):
+            callback(rank)
 
     def on_notice(self, sender: int, notice: list[Any]) -> None:
         match notice:
@@ -71,6 +89,8 @@ class Agreement:
                 self._votes.add(sender)
             case ["resign"]:
                 self._resigned.add(sender)
+                if self._on_resignation is not None:
+                    self._on_resignation(sender)
             case ["decide", dict(roster)]:
                 self._decide(roster)
         self.reconsider()
@@ -108,24 +128,32 @@ class Agreement:
         if self._decision is None:
             self._decision = roster
             # Everyone repeats it, so it reaches all even if the proposer dies while telling them.
+            # Even "failed" ranks are told, or they could take our leaving for their majority.
             self._tell(self._membership.others, "decide", roster)
 
     async def _require_majority(self, voters: Collection[int]) -> None:
         membership = self._membership
-        doubtful = set(membership.others) - membership.left - set(voters)
+        dead: set[int] = set()
+
+        def doubtful() -> set[int]:
+            return set(membership.others) - membership.left - dead - set(voters)
+
         for pause in _PROBE_PAUSES:
-            if len(voters) <= len(doubtful):
-                await asyncio.sleep(pause)
-            for rank in sorted(doubtful & membership.failed):
-                if len(voters) > len(doubtful):
-                    break
-                if await membership.job.is_proven_dead(membership.members[rank]):
-                    doubtful.remove(rank)
-        if len(voters) <= len(doubtful) and self._decision is None:
+            if len(voters) > len(doubtful()) or self._decision is not None:
+                break
+            await asyncio.sleep(pause)
+            suspects = {membership.members[rank]: rank for rank in doubtful() & membership.failed}
+            dead.update(suspects[member] for member in await membership.job.proven_dead(suspects))
+        self._check_open()
+        if len(voters) <= len(doubtful()) and self._decision is None:
             raise AbortedError(
                 f"cannot shrink: only {list_ranks(voters)} took part, which is no majority while "
-                f"{list_ranks(doubtful)} may still be alive"
+                f"{list_ranks(doubtful())} may still be alive"
             )
+
+    def _check_open(self) -> None:
+        if self._membership.group.closed:
+            raise AbortedError(CLOSED_WHILE_SHRINKING)
 
     def _is_out(self, rank: int) -> bool:
         membership = self._membership
@@ -151,17 +179,15 @@ class Agreement:
         loop = asyncio.get_running_loop()
         timer = None if timeout is None else loop.call_later(timeout * timeouts, expire)
         try:
-            while not self._membership.group.closed:
+            while True:
+                self._check_open()
                 if expired or self._decision is not None or condition():
                     return
                 self._changed.clear()
                 await self._changed.wait()
-            raise AbortedError("the communicator was closed while it was shrinking")
         finally:
             if timer is not None:
                 timer.cancel()
 
     def _tell(self, ranks: Collection[int], *notice: object) -> None:
-        membership = self._membership
-        living = [rank for rank in ranks if rank not in membership.failed | membership.left]
-        membership.notices.send(living, "shrink", self._attempt, *notice)
+        self._membership.notices.send(ranks, "shrink", *notice)

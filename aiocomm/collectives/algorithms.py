@@ -106,9 +106,9 @@ async def chain_broadcast(ring: Team, data: Operand, root: int) -> None:
     for offset in range(0, data.nbytes + CHUNK_BYTES, CHUNK_BYTES):
         chunk = data.part(offset, CHUNK_BYTES)
         if ring.rank == root:
-            await ring.exchange(chunk, ring.next, None, 0)
+            await ring.relay(chunk, ring.next, None, 0)
         else:
-            await ring.exchange(forward, ring.next, chunk, ring.previous)
+            await ring.relay(forward, ring.next, chunk, ring.previous)
             forward = None if ring.next == root else chunk
 
 

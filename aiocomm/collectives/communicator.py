@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
+import contextlib
 import operator
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 
 from aiocomm._fast import Request
 from aiocomm.address import Address, AddressLike
+from aiocomm.collectives.agreement import CLOSED_WHILE_SHRINKING
 from aiocomm.collectives.calls import Collectives, when_usable
 from aiocomm.collectives.hosts import arrange_hosts
 from aiocomm.collectives.job import Job
@@ -49,7 +51,8 @@ class Communicator(Collectives):
         self._world_size = world_size
         self._parent_ranks = parent_ranks
         self._entered = False
-        self._shrinks = itertools.count()
+        self._has_shrunk = False
+        self._unborn: list[Communicator] = []  # children that the user does not have yet
 
     def __repr__(self) -> str:
         return f"<Communicator, rank {self._rank} of {self._world_size}>"
@@ -102,9 +105,9 @@ class Communicator(Collectives):
 
         A `color` of None gives None. The new one outlives its parent, and must be closed too.
         """
-        choice = [None if color is None else operator.index(color), operator.index(key)]
-        self._parcel(choice)
-        return self._group.start(self._split(*choice), "split")
+        color, key = None if color is None else operator.index(color), operator.index(key)
+        self._parcel([color, key])  # refuses, at the call, what cannot be sent
+        return self._group.start(self._split(color, key), "split")
 
     @when_usable
     def shrink(self) -> Request[Communicator]:
@@ -112,7 +115,11 @@ class Communicator(Collectives):
 
         It leaves out ranks that are dead, or absent past `timeout`; those get `AbortedError`, as
         does a minority of the ranks not proven dead. This communicator's collectives are aborted.
+        It can be called once: if it fails or is cancelled, this rank is out.
         """
+        if self._has_shrunk:
+            raise StateError("shrink() was called already; shrink the communicator that it gave")
+        self._has_shrunk = True
         self._membership.abort("is shrinking the communicator")
         return self._engine.run(self._shrink(), "shrink")
 
@@ -125,31 +132,46 @@ class Communicator(Collectives):
             alike = [rank for rank, choice in enumerate(choices) if choice[0] == color]
             alike.sort(key=lambda rank: choices[rank][1])
             child = self._child(lanes, {rank: choices[rank][2] for rank in alike})
-        try:
+        with self._minding(child):
             await child._connect()
-        except BaseException:
-            child._leave()
-            raise
         return child
 
     async def _shrink(self) -> Communicator:
+        agreement = self._membership.agreement
         with Lanes.open(self._job, self._membership.members) as lanes:
-            roster = await self._membership.agreement(next(self._shrinks)).run(lanes.first)
+            roster = await agreement.run(lanes.first)
             child = self._child(lanes, roster)
-        try:
-            try:
+        parent_ranks = list(roster)
+
+        def on_resignation(rank: int) -> None:
+            if rank in roster:
+                child._membership.on_no_show(parent_ranks.index(rank))
+
+        with self._minding(child):
+            agreement.watch_resignations(on_resignation)
+            with contextlib.suppress(PeerFailedError, AbortedError, TimeoutError):
                 await child._connect()
                 return child
-            except (PeerFailedError, AbortedError, TimeoutError):
-                # A rank was lost after the agreement. The others shrink the child too: here, or
-                # when their next collective fails.
-                grandchild = await child.shrink()
-        except BaseException:
-            child._leave()
-            raise
-        child._leave()
-        grandchild._parent_ranks = [list(roster)[rank] for rank in grandchild._parent_ranks or ()]
+            if child._group.closed:
+                raise AbortedError(CLOSED_WHILE_SHRINKING)
+            # A rank was lost after the agreement. The others shrink the child too: here, or when
+            # their next collective fails.
+            grandchild = await child.shrink()
+        child._leave(in_order=True)
+        grandchild._parent_ranks = [parent_ranks[rank] for rank in grandchild._parent_ranks or ()]
         return grandchild
+
+    @contextlib.contextmanager
+    def _minding(self, child: Communicator) -> Iterator[None]:
+        """Until the end of the block, `child` goes down with an error or with this communicator."""
+        self._unborn.append(child)
+        try:
+            yield
+        except BaseException:
+            child._leave(in_order=True)
+            raise
+        finally:
+            self._unborn.remove(child)
 
     def _child(self, lanes: Lanes, first_contexts: dict[int, int]) -> Communicator:
         parent_ranks = list(first_contexts)
@@ -256,11 +278,9 @@ class Communicator(Collectives):
                 await self._finish_work()
             finished = in_order
         finally:
-            is_last = all(each.group is self._group for each in self._job.memberships)
             if self._group is not None:
-                # A job's last communicator that ends badly just vanishes, which is a failure.
-                self._leave(announce=finished or not is_last)
-            if is_last:
+                self._leave(in_order=finished)
+            if not self._job.memberships:
                 await self.worker._shut_down(in_order=finished)
 
     async def _finish_work(self) -> None:
@@ -276,9 +296,13 @@ class Communicator(Collectives):
                 "so they were aborted; await them before closing, or raise close_timeout"
             ) from None
 
-    def _leave(self, announce: bool = True) -> None:
+    def _leave(self, in_order: bool) -> None:
+        if self._membership not in self._job.memberships:
+            return
         self._group.closed = True
-        self._membership.leave(announce)
+        for child in list(self._unborn):
+            child._leave(in_order=True)
+        self._membership.leave(in_order)
         self._world.release()
 
 

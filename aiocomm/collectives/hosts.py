@@ -68,19 +68,18 @@ async def _make_board(host: Team, group: Group) -> Board | None:
             terms = await host.recv(member)
             with contextlib.ExitStack() as stack:
                 if memory is not None:
-                    with _falling_back():
+                    with _falling_back(logging.INFO):  # the rank warns, if it is still there
                         stack.enter_context(handover.deliver(terms, descriptors))
                 await host.swap(None, member)
         return None if memory is None else _open(group, memory, 0, descriptors)
     finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
+        _close_all(descriptors)
 
 
 async def _join_board(host: Team, group: Group) -> Board | None:
     descriptors: list[int] = []
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [os.close(descriptor) for descriptor in descriptors])
+        stack.callback(lambda: _close_all(descriptors))
         hatch, memory = None, None
         terms: Any = None
         with _falling_back():
@@ -105,9 +104,16 @@ def _open(group: Group, memory: Segment, rank: int, descriptors: list[int]) -> B
     return close_in_forked_child(board)
 
 
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
 @contextlib.contextmanager
-def _falling_back() -> Iterator[None]:
+def _falling_back(level: int = logging.WARNING) -> Iterator[None]:
     try:
         yield
     except (UnavailableError, OSError) as error:
-        log.warning("collectives on this host will use messages, not shared memory: %s", error)
+        # As text: a kept log record would keep the traceback, and the memory with it.
+        reason = str(error)
+        log.log(level, "collectives on this host will use messages, not shared memory: %s", reason)

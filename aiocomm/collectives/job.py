@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import collections
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from aiocomm._fast import Channel
@@ -63,6 +64,13 @@ class Job:
             Dial(endpoint, address, RankCall(self.rank, rank)).start(None)
         return endpoint
 
+    def dead_end(self, rank: int, error: BaseException) -> Endpoint:
+        """Stands in for a connection that is not worth making."""
+        endpoint = Endpoint(self.worker, f"rank {rank}")
+        endpoint._channel.job_rank = rank
+        endpoint._channel.link.fail(error)
+        return endpoint
+
     def record_failure(self, rank: int, reason: str) -> None:
         if rank in self.failures:
             return
@@ -84,8 +92,17 @@ class Job:
             rank, error = self._endings.popleft()
             self.record_failure(rank, str(error).removeprefix(f"rank {rank} failed: "))
 
-    async def is_proven_dead(self, rank: int) -> bool:
-        """Its host says that nothing listens where it did. Silence proves nothing."""
+    async def proven_dead(self, ranks: Iterable[int]) -> set[int]:
+        """Those whose host says that nothing listens where they did. Silence proves nothing."""
+        probes = {rank: self.worker._engine.run(self._refuses(rank), "probe") for rank in ranks}
+        try:
+            return {rank for rank, probe in probes.items() if await probe}
+        finally:
+            for probe in probes.values():
+                probe.cancel()
+                probe.release()
+
+    async def _refuses(self, rank: int) -> bool:
         address = Address.parse(self.cards[rank].address)
         try:
             for target in await sockets.resolve(address.host, address.port):

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import uvloop
 
 from aiocomm.address import Address, split_host_port
+from aiocomm.config import Options
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.handshake import quote_reason
 from aiocomm.core.worker import Worker
@@ -83,7 +84,7 @@ def open_meetings(host: str = "127.0.0.1", just_one: bool = False) -> str:
         async with worker:
             worker._listen_on(listener, host)
             is_up.set()
-            await _host(worker, just_one)
+            await _host(worker, just_one, _LINGER_SECONDS)
 
     def run() -> None:
         try:
@@ -155,7 +156,7 @@ class _Meeting:
         self.conclude("timeout", f"{missing} had not come to the meeting after {timeout:g} s")
 
 
-async def _host(worker: Worker, just_one: bool, linger: float = _LINGER_SECONDS) -> None:
+async def _host(worker: Worker, just_one: bool, linger: float | None) -> None:
     meeting = _Meeting()
     all_answered = asyncio.Event()
 
@@ -203,12 +204,12 @@ async def _host(worker: Worker, just_one: bool, linger: float = _LINGER_SECONDS)
 
 
 @contextlib.asynccontextmanager
-async def _hosting(address: Address, token: bytes | None, insecure: bool) -> AsyncIterator[None]:
+async def _hosting(address: Address, options: Options) -> AsyncIterator[None]:
     """Rank 0 serves the meeting on its own loop."""
-    worker = _meeting_worker(token=token, insecure=insecure, advertise=None)
+    worker = _meeting_worker(token=options.token, insecure=options.insecure, advertise=None)
     try:
         await worker.listen(address.host, address.port)
-        hosting = asyncio.create_task(_host(worker, True, _HOST_LINGER_SECONDS))
+        hosting = asyncio.create_task(_host(worker, True, options.timeout))
         try:
             yield
         except (ConfigError, TimeoutError, PeerFailedError):
@@ -234,7 +235,7 @@ async def meet(
         return await attend(options.timeout)
     async with contextlib.AsyncExitStack() as stack:
         try:
-            await stack.enter_async_context(_hosting(venue.address, token, options.insecure))
+            await stack.enter_async_context(_hosting(venue.address, options))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 # If another rank 0 holds the port, its meeting will say so, to everyone.

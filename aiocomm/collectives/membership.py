@@ -62,7 +62,7 @@ class _Doom:
     """Why collectives fail from `number` on."""
 
     number: int
-    kind: str  # abort, mismatch, timeout or failure
+    kind: str  # abort, mismatch, timeout, failure or departure
     reason: str
     rank: int | None = None
 
@@ -96,7 +96,7 @@ class Membership:
         self._first_contexts = first_contexts
         self._doom: _Doom | None = None
         self._roll_call: _RollCall | None = None
-        self._agreements: dict[int, Agreement] = {}
+        self.agreement = Agreement(self)
 
     def start(self) -> None:
         self.job.memberships.append(self)
@@ -104,26 +104,29 @@ class Membership:
         for member in list(self.job.failures):
             self.on_job_failure(member)
 
-    def leave(self, announce: bool) -> None:
-        """Fail whatever still waits here, and perhaps tell the others."""
+    def leave(self, in_order: bool) -> None:
+        """Fail whatever still waits here, and tell the others.
+
+        A job's last communicator that ends badly just vanishes, which is a failure.
+        """
         self.abort("closed the communicator", announce=False)
-        connected = self._connected() if announce else []
-        self.notices.send(connected, "left", self.rank, self.group.doomed_from, connected)
-        self.notices.stop(lambda rank: self.endpoint(rank)._established)
+        self.agreement.resign()
+        reachable = [rank for rank in self._connected() if self.endpoint(rank)._established]
+        if in_order or self.job.memberships != [self]:
+            self.notices.send(reachable, "left", self.rank, self.group.doomed_from, reachable)
+        self.notices.stop(reachable)
         self.group.stop_timer()
         self._end_roll_call()
         self._lanes.retire(self.job)
         self.job.memberships.remove(self)
-        for agreement in self._agreements.values():
-            agreement.reconsider()
+        self.agreement.reconsider()
 
     def endpoint(self, rank: int) -> Endpoint:
-        return self.job.endpoint(self.members[rank])
-
-    def agreement(self, attempt: int) -> Agreement:
-        if attempt not in self._agreements:
-            self._agreements[attempt] = Agreement(self, attempt)
-        return self._agreements[attempt]
+        member = self.members[rank]
+        if rank in self.left and member not in self.job.endpoints:
+            # Dialling would be refused, and that would pass for a failure.
+            return self.job.dead_end(member, self._departure(rank))
+        return self.job.endpoint(member)
 
     def abort(self, what: str, announce: bool = True) -> None:
         """Fail the collective under way and all later ones, here and everywhere."""
@@ -152,8 +155,12 @@ class Membership:
         self._lanes.contexts[Lane.MESSAGES].fail_any_source(
             PeerFailedError(f"rank {member} failed: {reason}", member)
         )
-        for agreement in self._agreements.values():
-            agreement.reconsider()
+        self.agreement.reconsider()
+
+    def on_no_show(self, rank: int) -> None:
+        """`rank` was counted in by the shrink that made this communicator, and then gave up."""
+        if not self.group.closed:
+            self._record_departure(rank, 0)
 
     # What the group calls.
 
@@ -168,11 +175,11 @@ class Membership:
         doom = self._doom
         assert doom is not None
         advice = "`await comm.shrink()` gives the living ranks a communicator that works"
-        if doom.kind == "failure":
+        if doom.kind in ("failure", "departure"):
             return PeerFailedError(f"{doom.reason}; {advice}", doom.rank)
         if number == doom.number and doom.kind == "mismatch":
             return MismatchError(doom.reason)
-        if self._roll_call is not None and number == self._roll_call.number:
+        if doom.kind == "timeout" and self._roll_call and number == self._roll_call.number:
             return TimeoutError(doom.reason)
         return AbortedError(f"the collectives were aborted: {doom.reason.rstrip('.')}; {advice}")
 
@@ -227,7 +234,9 @@ class Membership:
 
     def _retire_if_idle(self) -> None:
         """Drop the messages of collectives that will never run."""
-        if self._doom is not None and self.group.current_number >= self._doom.number:
+        doom = self._doom
+        # After a departure, our refusals could reach a rank before the news that explains them.
+        if doom and doom.kind != "departure" and self.group.current_number >= doom.number:
             error = AbortedError("the collectives were aborted")
             self._lanes.contexts[Lane.COLLECTIVE].retire(error, self.job.channels())
 
@@ -266,21 +275,25 @@ class Membership:
                     self._roll_call.answers[sender] = entered
                     if len(self._roll_call.answers) == len(self.others):
                         self._time_out()
-            case ["shrink", int(attempt), *rest]:
-                self.agreement(attempt).on_notice(sender, rest)
+            case ["shrink", *rest]:
+                self.agreement.on_notice(sender, rest)
             case _:
                 log.warning("ignored a notice from rank %d that cannot be read", sender)
 
     def _on_departure(self, sender: int, rank: int, number: int, connected: list[int]) -> None:
-        text = f"{self._name(rank)} has closed the communicator"
         # Its own word comes after all its messages. Without a connection there were none.
         if sender == rank or self.rank not in connected:
-            self.group.end_receives_from(rank, EndpointClosedError(text))
-        if rank in self.left:
-            return
+            self.group.end_messages_with(rank, self._departure(rank))
+        if rank not in self.left:
+            onward = set(self.watched).intersection(self._connected()) - self.left - {sender, rank}
+            self.notices.send(onward.difference(connected), "left", rank, number, connected)
+            self._record_departure(rank, number)
+
+    def _record_departure(self, rank: int, number: int) -> None:
         self.left.add(rank)
-        onward = set(self.watched).intersection(self._connected()) - self.left - {sender}
-        self.notices.send(onward.difference(connected), "left", rank, number, connected)
-        self._pronounce(_Doom(number, "failure", text, rank), announce=False)
-        for agreement in self._agreements.values():
-            agreement.reconsider()
+        doom = _Doom(number, "departure", str(self._departure(rank)), rank)
+        self._pronounce(doom, announce=False)
+        self.agreement.reconsider()
+
+    def _departure(self, rank: int) -> EndpointClosedError:
+        return EndpointClosedError(f"{self._name(rank)} has closed the communicator")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from aiocomm._fast import Engine, Group, Lane, Request
@@ -22,21 +22,25 @@ class Notices:
         self._on_notice = on_notice
         self._unsent: dict[Request[None], int] = {}
         self._next: Request[Any] | None = None
+        self._is_stopped = False
 
     def start(self) -> None:
         self._next = self._group.recv_message(Lane.NOTICES, ANY, 0)
         self._engine.run(self._listen(), "notices").release()
 
-    def stop(self, is_reachable: Callable[[int], bool]) -> None:
-        """Read no more, and take back what waits for a connection that may never be made."""
+    def stop(self, reachable: Collection[int]) -> None:
+        """Also takes back what waits for a connection that may never be made."""
+        self._is_stopped = True
         receiving, self._next = self._next, None
         if receiving is not None:
             receiving.cancel()
         for request, dest in list(self._unsent.items()):
-            if not is_reachable(dest):
+            if dest not in reachable:
                 request.cancel()
 
     def send(self, dests: Iterable[int], *notice: object) -> None:
+        if self._is_stopped:
+            return
         for dest in dests:
             request = self._group.send(Lane.NOTICES, list(notice), dest, 0)
             self._unsent[request] = dest

@@ -168,9 +168,8 @@ class Plans:
 
     async def broadcast(self, data: Any, parcel: Parcel | None, root: int, out: Unpacking) -> Any:
         world = self._world
-        label = (await world.check(self.sign("broadcast", root), _label(parcel, RIDING_BYTES)))[
-            root
-        ]
+        labels = await world.check(self.sign("broadcast", root), _label(parcel, RIDING_BYTES))
+        label = labels[root]
         if parcel is not None and out.buffer is None:
             contents = parcel.contents
         else:

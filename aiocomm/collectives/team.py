@@ -18,7 +18,7 @@ _RUN_AHEAD_BYTES = 4 << 20
 
 class Pending(Protocol):
     def __await__(self) -> Generator[Any, None, Any]: ...
-    def cancel(self) -> object: ...
+    def release(self) -> None: ...
 
 
 class Wire(Protocol):
@@ -73,7 +73,16 @@ class Team:
         """Send one run of bytes while receiving another. Both ends know both sizes."""
         longest = max(0 if send is None else send.nbytes, 0 if recv is None else recv.nbytes)
         for offset in range(0, longest, CHUNK_BYTES):
-            await self._exchange_chunk(_chunk(send, offset), dest, _chunk(recv, offset), source)
+            outgoing, incoming = _chunk(send, offset), _chunk(recv, offset)
+            await self._exchange_chunk(outgoing, dest, incoming, source, in_step=True)
+
+    async def relay(
+        self, send: Operand | None, dest: int, recv: Operand | None, source: int
+    ) -> None:
+        """Like `exchange`, for one chunk in a chain, where `dest` never holds up `source`."""
+        send, recv = _chunk(send, 0), _chunk(recv, 0)
+        if send is not None or recv is not None:
+            await self._exchange_chunk(send, dest, recv, source, in_step=False)
 
     async def copy(self, target: Operand, source: Operand) -> None:
         for offset in range(0, source.nbytes, CHUNK_BYTES):
@@ -81,7 +90,7 @@ class Team:
             await self.pause()
 
     async def _exchange_chunk(
-        self, send: Operand | None, dest: int, recv: Operand | None, source: int
+        self, send: Operand | None, dest: int, recv: Operand | None, source: int, in_step: bool
     ) -> None:
         if send is not None and not (send.is_flat and (recv is None or not send.may_overlap(recv))):
             staged = self.scratch("outgoing", send.nbytes)
@@ -89,21 +98,21 @@ class Team:
             send = staged
         if recv is None:
             assert send is not None
-            await self._send_chunk(send, dest, is_answered=False)
+            await self._send_chunk(send, dest, in_step=False)
             return
         landing = recv if recv.is_flat else self.scratch("incoming", recv.nbytes)
         receiving = self._wire.recv_into(landing, self.members[source])
         if send is None:
             status = await receiving
         else:
-            status = await _both(receiving, self._send_chunk(send, dest, is_answered=True))
+            status = await _both(receiving, self._send_chunk(send, dest, in_step))
         if status.nbytes != recv.nbytes:
             raise ProtocolError(f"rank {self.members[source]} sent less than it had announced")
         if landing is not recv:
             recv.copy_from(landing)
 
-    def _send_chunk(self, chunk: Operand, dest: int, is_answered: bool) -> Pending:
-        self._run_ahead += 0 if is_answered else chunk.nbytes
+    def _send_chunk(self, chunk: Operand, dest: int, in_step: bool) -> Pending:
+        self._run_ahead += 0 if in_step else chunk.nbytes
         if self._run_ahead < _RUN_AHEAD_BYTES:
             return self._wire.send(chunk, self.members[dest], "local")
         self._run_ahead = 0
@@ -121,5 +130,5 @@ async def _both(receiving: Pending, sending: Pending) -> Any:
         await sending
         return await receiving
     except BaseException:
-        receiving.cancel()
+        receiving.release()
         raise

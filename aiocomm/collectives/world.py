@@ -93,7 +93,7 @@ class World:
                 return [[lowest], first[1] | second[1]]
             return [[lowest], {0: combine(*first[1].values(), *second[1].values())}]
 
-        note = [[[self.rank, signature]], {self.rank: payload} if payload else {}]
+        note: _Note = [[[self.rank, signature]], {self.rank: payload} if payload else {}]
         witnesses, payloads = await algorithms.two_level_doubling(
             self.host, self.leaders, note, merge
         )
