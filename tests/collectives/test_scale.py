@@ -147,3 +147,28 @@ async def test_a_partition_cannot_yield_two_jobs(network):
         minority, *majority = [await process.line() for process in processes]
         assert minority == str(["refused"] * 2)
         assert majority == [str([[2, 3, 4, 5, 6, 7]] * 2)] * 3
+
+
+LOCKSTEP = """
+import random
+import numpy as np
+
+sizes, dawdling = random.Random(0), random.Random(RANK)
+async with aiocomm.Communicator(RANK, 3, ADDRESS, spin=SPIN) as comm:
+    for step in range(3000):
+        count = sizes.choice([1, 1, 1, 4, 600, 40_000])
+        if dawdling.random() < 0.02:
+            time.sleep(0.0003)  # long enough for the others to fall asleep
+        x = np.full(count, step + RANK)
+        assert (await comm.allreduce(x) == 3 * step + 3).all()
+        assert (await comm.broadcast(x, step % 3) == step + step % 3).all()
+print("done")
+"""
+
+
+@pytest.mark.parametrize("spin", [0, "20us"])
+async def test_ranks_in_lockstep_lose_no_wake_up_and_read_no_stale_data(spin):
+    async with meeting() as address, contextlib.AsyncExitStack() as stack:
+        ranks = [peer_process(LOCKSTEP, RANK=rank, ADDRESS=address, SPIN=spin) for rank in range(3)]
+        processes = [await stack.enter_async_context(rank) for rank in ranks]
+        assert [await process.line() for process in processes] == ["done"] * 3
