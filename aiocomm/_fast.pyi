@@ -332,15 +332,19 @@ class Arithmetic:
 class Parcel:
     envelope: bytes
     contents: Operand
-    def __new__(cls, data: object, limit: int) -> Self: ...
 
 @final
-class Landing:
-    contents: Operand
-    body_size: int
+class Deal:
+    name: str
+    root: int
+    sources: Sequence[int]
+    parcels: list[Parcel | None]
+    outgoing: list[Operand | None]
+    incoming: list[Operand | None]
     def __new__(
-        cls, envelope: bytes, limit: int, out: Operand | None = None, offset: int = 0
+        cls, name: str, rank: int, size: int, limit: int, data: object, root: int, out: object
     ) -> Self: ...
+    def land(self, envelopes: list[bytes]) -> None: ...
     def result(self) -> Any: ...
 
 def board_memory_size(ranks: int) -> int: ...
@@ -349,7 +353,15 @@ def board_memory_size(ranks: int) -> int: ...
 class Board:
     rank: int
     size: int
-    def __init__(self, group: Group, memory: Segment, rank: int, bells: list[int]) -> None: ...
+    def __init__(
+        self,
+        group: Group,
+        memory: Segment,
+        rank: int,
+        bells: list[int],
+        slab_at: Callable[[int, int], tuple[Segment, int, int] | None],
+        map_slab: Callable[[int, int, int], Segment | None],
+    ) -> None: ...
     def close(self) -> None: ...
     def exchange(self, signature: bytes, payload: bytes) -> Request[list[bytes]]: ...
     def allreduce(
@@ -358,11 +370,13 @@ class Board:
     def share(
         self, outgoing: Operand | None, incoming: Sequence[Operand | None], longest: int
     ) -> Request[None]: ...
-    def shuffle(
-        self, outgoing: Sequence[Operand | None], incoming: Sequence[Operand | None], longest: int
-    ) -> Request[None]: ...
     def reduce_scatter(
-        self, reduction: Reduction, parts: list[Operand], target: Operand, divisor: int
+        self,
+        reduction: Reduction,
+        source: Operand,
+        parts: list[tuple[int, int]],
+        target: Operand,
+        divisor: int,
     ) -> Request[None]: ...
 
 class Lane(enum.IntEnum):
@@ -417,4 +431,9 @@ class CommunicatorBase:
         self, data: Any, dest: int | None, source: _Source | None, tag: int = 0, *, out: Any = None
     ) -> Request[Any]: ...
     def allreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Request[Any]: ...
+    def broadcast(self, data: Any = None, root: int = 0, *, out: Any = None) -> Request[Any]: ...
+    def allgather(self, data: Any, *, out: Any = None) -> Request[Any]: ...
+    def gather(self, data: Any, root: int = 0, *, out: Any = None) -> Request[Any]: ...
+    def scatter(self, items: Any = None, root: int = 0, *, out: Any = None) -> Request[Any]: ...
+    def alltoall(self, items: Any, *, out: Any = None) -> Request[Any]: ...
     def barrier(self) -> Request[None]: ...

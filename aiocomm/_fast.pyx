@@ -20,12 +20,13 @@ from cpython.tuple cimport PyTuple_GET_SIZE, PyTuple_SET_ITEM
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
 from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcmp, memcpy, memmove, memset, strcmp
+from libc.string cimport memcmp, memcpy, memmove, memset
 from posix.mman cimport (
     MADV_HUGEPAGE, MADV_NOHUGEPAGE, MADV_REMOVE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED,
     PROT_READ, PROT_WRITE, madvise, mmap, munmap,
 )
 from posix.uio cimport iovec
+from posix.unistd cimport getpid
 
 import asyncio
 import collections
@@ -47,8 +48,8 @@ import numpy as np
 
 from aiocomm.arrays import build_dtype, describe_dtype, fingerprint, from_tensor, plain_view
 from aiocomm.errors import (
-    AccessError, EndpointClosedError, LimitError, MismatchError, NotSupportedError, ProtocolError,
-    RemoteError, StateError, TruncatedError, WouldBlockError,
+    AbortedError, AccessError, EndpointClosedError, LimitError, MismatchError, NotSupportedError,
+    ProtocolError, RemoteError, StateError, TruncatedError, WouldBlockError,
 )
 from aiocomm import messages as _messages
 
@@ -90,8 +91,11 @@ include "_native/remote_memory.pxi"
 include "_native/endpoint.pxi"
 
 include "_native/parcel.pxi"
+include "_native/deal.pxi"
 include "_native/board.pxi"
-include "_native/board_operations.pxi"
+include "_native/peer_inputs.pxi"
+include "_native/board_reductions.pxi"
+include "_native/board_moves.pxi"
 include "_native/group.pxi"
 include "_native/exchange.pxi"
 include "_native/communicator.pxi"

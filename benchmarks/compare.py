@@ -1,4 +1,4 @@
-"""`make bench`: aiocomm beside blocking mpi4py on Open MPI and on MPICH, in one run."""
+"""`make bench`: aiocomm beside blocking mpi4py on Open MPI and on MPICH, and grpc.aio."""
 
 from __future__ import annotations
 
@@ -85,8 +85,20 @@ def mpi(name: str, package: str, settings: Callable[[Setup], dict[str, str]]) ->
     return Contender(name, f"{versions[package]} (mpi4py {versions['mpi4py']})", launch)
 
 
+def grpc_aio() -> Contender:
+    def launch(setup: Setup) -> Launch:
+        run = [sys.executable, "-m", "aiocomm", "run", "-n", str(setup.ranks)]
+        return Launch([*run, str(HERE / "grpc_loops.py")], {})
+
+    return Contender("grpc.aio", importlib.metadata.version("grpcio"), launch)
+
+
 def rivals() -> list[Contender]:
-    return [mpi("Open MPI", "openmpi", open_mpi_settings), mpi("MPICH", "mpich", mpich_settings)]
+    return [
+        mpi("Open MPI", "openmpi", open_mpi_settings),
+        mpi("MPICH", "mpich", mpich_settings),
+        grpc_aio(),
+    ]
 
 
 if __name__ == "__main__":

@@ -6,8 +6,11 @@ They are coroutines only to share the timing code. Nothing in them suspends.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Iterator
 
+import numpy as np
 from mpi4py import MPI
 
 from aiocomm.bench.rows import IDLE_SECONDS
@@ -83,6 +86,52 @@ async def alltoall(comm: MPI.Intracomm, trial: Trial) -> None:
             comm.Alltoall(source, target)
 
 
+async def handover(comm: MPI.Intracomm, trial: Trial) -> None:
+    """By copying, into memory that is ready for it."""
+    async for batch in trial.batches():
+        for _ in batch:
+            if trial.rank == 0:
+                comm.Send(trial.source, 1)
+                comm.Recv(bytearray(), 1, 0)
+            else:
+                comm.Recv(trial.target, 0, 0)
+                comm.Send(b"", 0)
+
+
+@contextlib.contextmanager
+def open_window(comm: MPI.Intracomm, nbytes: int) -> Iterator[MPI.Win]:
+    """In memory that MPI allocates, so that it too can reach it directly."""
+    window = MPI.Win.Allocate(nbytes, comm=comm)
+    np.frombuffer(window, np.uint8).fill(0)
+    comm.Barrier()
+    window.Lock_all()
+    yield window
+    window.Unlock_all()
+    window.Free()
+
+
+async def put(comm: MPI.Intracomm, trial: Trial) -> None:
+    source = trial.source
+    with open_window(comm, source.nbytes) as window:
+        trial.target = np.frombuffer(window, np.float32, trial.target.size)
+        async for batch in trial.batches():
+            comm.Barrier()
+            for _ in batch if trial.rank == 0 else ():
+                window.Put(source, 1)
+                window.Flush(1)
+        trial.target = trial.target.copy()
+
+
+async def fetch_add(comm: MPI.Intracomm, trial: Trial) -> None:
+    one, old = np.ones(1, np.int64), np.empty(1, np.int64)
+    with open_window(comm, one.nbytes) as window:
+        async for batch in trial.batches():
+            for _ in batch if trial.rank == 0 else ():
+                window.Fetch_and_op(one, old, 1)
+                window.Flush(1)
+        trial.settle_by_count(int(np.frombuffer(window, np.int64)[0]))
+
+
 LOOPS = {
     "latency": latency,
     "rate": stream,
@@ -93,6 +142,10 @@ LOOPS = {
     "reduce_scatter": reduce_scatter,
     "broadcast": broadcast,
     "alltoall": alltoall,
+    "shared_allreduce": allreduce,
+    "handover": handover,
+    "put": put,
+    "fetch_add": fetch_add,
 }
 
 

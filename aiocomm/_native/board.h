@@ -32,6 +32,8 @@ typedef struct {
 typedef struct {
     /* For each sleeping rank, one more than the rank that it waits for. */
     _Alignas(4096) _Atomic uint32_t sleeps_on[AIO_BOARD_MAX_RANKS];
+    /* The first step of the operation, if any, that a rank gave up while its array was exposed. */
+    _Atomic uint64_t withdrew_from[AIO_BOARD_MAX_RANKS];
     _Alignas(4096) aio_board_slot slots[AIO_BOARD_MAX_RANKS][2];
 } aio_board;
 
@@ -74,6 +76,17 @@ static inline int aio_board_sleep(aio_board *board, int rank, int missing, uint6
 static inline void aio_board_wake(aio_board *board, int rank) {
     if (atomic_load_explicit(&board->sleeps_on[rank], memory_order_relaxed))
         atomic_store_explicit(&board->sleeps_on[rank], 0, memory_order_relaxed);
+}
+
+/* As in a seqlock: a reader that saw a write made after the withdrawal also sees the withdrawal. */
+static inline void aio_board_withdraw(aio_board *board, int rank, uint64_t first_step) {
+    atomic_store_explicit(&board->withdrew_from[rank], first_step, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+static inline int aio_board_has_withdrawn(aio_board *board, int rank, uint64_t first_step) {
+    atomic_thread_fence(memory_order_acquire);
+    return atomic_load_explicit(&board->withdrew_from[rank], memory_order_relaxed) == first_step;
 }
 
 #endif

@@ -20,6 +20,8 @@ cdef extern from "board.h" nogil:
     bint aio_board_take_sleeper(aio_board* board, int sleeper, int rank)
     bint aio_board_sleep(aio_board* board, int rank, int missing, uint64_t step)
     void aio_board_wake(aio_board* board, int rank)
+    void aio_board_withdraw(aio_board* board, int rank, uint64_t first_step)
+    bint aio_board_has_withdrawn(aio_board* board, int rank, uint64_t first_step)
 
 cdef extern from "<sys/eventfd.h>" nogil:
     int eventfd_read(int fd, uint64_t* value)
@@ -40,6 +42,10 @@ cdef class BoardOperation(Operation):
 
     cdef int stage(self) except -1:
         """Write this rank's part of `round`."""
+        return 0
+
+    cdef int meanwhile(self) except -1:
+        """Do what needs no other rank, while they catch up."""
         return 0
 
     cdef int collect(self) except -1:
@@ -85,9 +91,11 @@ cdef class Board(Pollable):
     cdef int arrived  # ranks below this one are known to have published it
     cdef BoardOperation current
     cdef Block spare
+    cdef PeerInputs peers
     cdef object __weakref__
 
-    def __init__(self, Group group not None, Segment memory not None, int rank, list bells):
+    def __init__(self, Group group not None, Segment memory not None, int rank, list bells,
+                 slab_at, map_slab):
         if memory.size != aio_board_size(len(bells)) or len(bells) > AIO_BOARD_MAX_RANKS:
             raise ValueError("the shared memory has the wrong size")
         self.group = group
@@ -97,6 +105,7 @@ cdef class Board(Pollable):
         self.rank = rank
         self.size = len(bells)
         self.bells = bells
+        self.peers = PeerInputs(self.size, slab_at, map_slab)
         self.spare = new_block(AIO_BOARD_STAGE)
         self.engine.loop.add_reader(bells[rank], self.on_bell)
 
@@ -105,7 +114,7 @@ cdef class Board(Pollable):
         if self.bells and not self.engine.forked:
             self.engine.loop.remove_reader(self.bells[self.rank])
             self.shared = NULL
-            self.memory = self.spare = None
+            self.memory = self.spare = self.peers = None
         while self.bells:
             os.close(self.bells.pop())
 
@@ -118,6 +127,9 @@ cdef class Board(Pollable):
     cdef inline char* stage_of(self, int rank) noexcept:
         """What `rank` published in the current step."""
         return aio_board_stage(self.shared, rank, self.step)
+
+    cdef inline uint64_t length_of(self, int rank) noexcept:
+        return (<volatile uint64_t*>&aio_board_slot_of(self.shared, rank, self.step).length)[0]
 
     cdef inline char* next_stage(self) noexcept:
         return aio_board_stage(self.shared, self.rank, self.step + 1)
@@ -144,7 +156,7 @@ cdef class Board(Pollable):
         for rank in range(self.size):
             if aio_board_take_sleeper(self.shared, rank, self.rank):
                 eventfd_write(self.bells[rank], 1)
-        return 0
+        return self.current.meanwhile()
 
     cdef inline bint all_arrived(self) noexcept:
         while self.arrived < self.size:
@@ -153,36 +165,35 @@ cdef class Board(Pollable):
             self.arrived += 1
         return True
 
-    cdef object mismatch(self):
+    cdef int compare_signatures(self) except -1:
         cdef aio_signature* first = &aio_board_slot_of(self.shared, 0, self.step).signature
         cdef aio_signature* other
         cdef int rank
         for rank in range(1, self.size):
             other = &aio_board_slot_of(self.shared, rank, self.step).signature
             if memcmp(first, other, sizeof(aio_signature)):
-                return self.group.supervisor.mismatch(
+                raise self.group.supervisor.mismatch(
                     (0, (<char*>first)[:sizeof(aio_signature)]),
                     (rank, (<char*>other)[:sizeof(aio_signature)]),
                 )
-        return None
+        return 0
 
     cdef int poll(self) except -1:
         cdef BoardOperation operation = self.current
         cdef bint progressed = False
         while operation is not None and self.all_arrived():
             progressed = True
-            error = self.mismatch() if operation.round == 0 else None
-            if error is None:
-                try:
-                    operation.collect()
-                except (ProtocolError, MemoryError) as failure:
-                    error = failure
-            if error is not None:
+            try:
+                if operation.round == 0:
+                    self.compare_signatures()
+                operation.collect()
+                operation.round += 1
+                result = operation.result() if operation.round == operation.rounds else None
+            except Exception as error:
                 operation.end(FAILED, error)
                 break
-            operation.round += 1
             if operation.round == operation.rounds:
-                operation.end(FINISHED, operation.result())
+                operation.end(FINISHED, result)
                 break
             self.publish()
             if self.engine.check_overdue():
@@ -229,18 +240,25 @@ cdef class Board(Pollable):
 
     def share(self, Operand outgoing, list incoming not None, size_t longest):
         """Show `outgoing`, if any, to all, and copy from each rank that has an `incoming`."""
-        return self.start(new_board_shuffle(self, [outgoing], incoming, longest))
+        cdef BoardShuffle operation = BoardShuffle.__new__(BoardShuffle)
+        if len(incoming) != self.size:
+            raise ValueError("there must be a place for each rank")
+        operation.plan([outgoing], incoming, longest, True)
+        return self.start(operation)
 
-    def shuffle(self, list outgoing not None, list incoming not None, size_t longest):
-        """Send `outgoing[r]` to rank r, and fill `incoming[r]` from it. Either may be None."""
-        return self.start(new_board_shuffle(self, outgoing, incoming, longest))
-
-    def reduce_scatter(self, Reduction reduction not None, list parts not None,
-                       Operand target not None, int divisor):
-        """Reduce every rank's `parts[r]`, in rank order, into rank r's `target`."""
-        longest = max([(<Operand?>part).nbytes for part in parts])
-        cdef BoardShuffle operation = new_board_shuffle(self, parts, [None] * self.size, longest)
+    def reduce_scatter(self, Reduction reduction not None, Operand source not None,
+                       list parts not None, Operand target not None, int divisor):
+        """Reduce into rank r's `target` the offset and size `parts[r]` of every `source`."""
+        cdef BoardReduceScatter operation = BoardReduceScatter.__new__(BoardReduceScatter)
         operation.reduction = reduction
+        operation.input = source
+        operation.parts = parts
         operation.target = target
         operation.divisor = divisor
+        operation.slice = widest_slice(self.size)
+        operation.rounds = max(1, round_up(parts[0][1], operation.slice) // operation.slice)
         return self.start(operation)
+
+
+cdef inline size_t widest_slice(size_t slices) noexcept:
+    return AIO_BOARD_STAGE // slices // ALIGNMENT * ALIGNMENT

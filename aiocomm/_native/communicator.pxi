@@ -85,6 +85,52 @@ cdef class CommunicatorBase:
         operation.signature.count = arithmetic.source.nbytes // reduction.itemsize
         return group.start_on_board(operation, KIND_ALLREDUCE)
 
+    def broadcast(self, data=None, root=0, *, out=None):
+        """Give every rank `root`'s data, of any sendable kind. Other ranks' `data` is ignored.
+
+        The root gets its own object back. With `out`, it may leave `data` out to send `out`.
+        """
+        if not self.usable():
+            return self._detour(self.broadcast, data, root, out=out)
+        return self.deal(KIND_BROADCAST, data, root, out)
+
+    def allgather(self, data, *, out=None):
+        """Give every rank's data as a list by rank, or `out` filled with it in rank order."""
+        if not self.usable():
+            return self._detour(self.allgather, data, out=out)
+        return self.deal(KIND_ALLGATHER, data, 0, out)
+
+    def gather(self, data, root=0, *, out=None):
+        """Like `allgather`, with the result on `root` alone, and None elsewhere."""
+        if not self.usable():
+            return self._detour(self.gather, data, root, out=out)
+        return self.deal(KIND_GATHER, data, root, out)
+
+    def scatter(self, items=None, root=0, *, out=None):
+        """Give rank r the root's `items[r]`. Other ranks' `items` is ignored."""
+        if not self.usable():
+            return self._detour(self.scatter, items, root, out=out)
+        return self.deal(KIND_SCATTER, items, root, out)
+
+    def alltoall(self, items, *, out=None):
+        """Send `items[r]` to rank r. Gives a list by rank, or `out` filled in rank order."""
+        if not self.usable():
+            return self._detour(self.alltoall, items, out=out)
+        return self.deal(KIND_ALLTOALL, items, 0, out)
+
+    cdef Request deal(self, uint8_t kind, data, root, out):
+        cdef Group group = self._group
+        cdef Deal deal = Deal(
+            COLLECTIVES[kind], group.rank, group.size, group.engine.budget.max_message_bytes, data,
+            group.check_rank(root, "root"), out,
+        )
+        if group.board is None:
+            return group.start(self._plans.deal(deal), deal.name)
+        cdef BoardDeal operation = BoardDeal.__new__(BoardDeal)
+        operation.deal = deal
+        operation.signature.root = deal.root
+        return group.start_on_board(operation, kind)
+
     def barrier(self):
         """Wait until every rank has called it."""
         if not self.usable():

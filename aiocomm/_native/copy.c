@@ -7,17 +7,23 @@
 #include <immintrin.h>
 #include <stdint.h>
 
+/* The other core has usually just read these lines, and taking them back is the slow part. Never
+ * past the end, where that core may be reading now. */
+#define AHEAD 1024
+#define CLAIM_LINES                                                                               \
+    if (length >= AHEAD + 128) __builtin_prefetch(to + AHEAD, 1), __builtin_prefetch(to + AHEAD + 64, 1)
 #define LOAD(offset) _mm256_loadu_si256((const __m256i *)(from + (offset)))
-#define COPY_LINES(store)                                                                         \
+#define COPY_LINES(store, ahead)                                                                      \
     for (; length >= 128; to += 128, from += 128, length -= 128) {                                \
         __m256i a = LOAD(0), b = LOAD(32), c = LOAD(64), d = LOAD(96);                            \
+        ahead;                                                                                    \
         store((__m256i *)to, a);                                                                  \
         store((__m256i *)to + 1, b);                                                              \
         store((__m256i *)to + 2, c);                                                              \
         store((__m256i *)to + 3, d);                                                              \
     }
 
-__attribute__((target("avx2"))) static void copy_avx2(char *to, const char *from, size_t length,
+__attribute__((target("avx2,prfchw"))) static void copy_avx2(char *to, const char *from, size_t length,
                                                       int past_cache) {
     size_t head = -(uintptr_t)to & 63;
     memcpy(to, from, head);
@@ -25,10 +31,10 @@ __attribute__((target("avx2"))) static void copy_avx2(char *to, const char *from
     from += head;
     length -= head;
     if (past_cache) {
-        COPY_LINES(_mm256_stream_si256)
+        COPY_LINES(_mm256_stream_si256, (void)0)
         _mm_sfence();
     } else {
-        COPY_LINES(_mm256_store_si256)
+        COPY_LINES(_mm256_store_si256, CLAIM_LINES)
     }
     memcpy(to, from, length);
 }

@@ -5,6 +5,7 @@
 
 cdef enum:
     TURN_BUDGET = 500 * MICROSECOND  # of work, before other tasks get the loop
+    BRIEF_TURN = 50 * MICROSECOND
     LONGEST_SPIN = 50 * MICROSECOND  # without progress, inside one await
     SPIN_BEFORE_YIELD = 3 * MICROSECOND
     YIELD_THAT_SWITCHED = 2 * MICROSECOND
@@ -69,6 +70,7 @@ cdef class Engine:
     cdef uint64_t turn_started
     cdef size_t effort
     cdef bint overdue
+    cdef bint task_is_busy  # one has yielded only because its time was up
 
     cdef uint64_t spin_limit, poll_window, calm_until
     cdef int spin_misses, spins_to_skip
@@ -279,8 +281,9 @@ cdef class Engine:
         cdef bint progressed = False
         if self.forked:
             return
-        self.turn_started = aio_now()
-        self.overdue = self.woke_waiter = False
+        # A busy task reads straight into its buffers. Reading ahead of it would copy twice.
+        self.turn_started = aio_now() - (TURN_BUDGET - BRIEF_TURN if self.task_is_busy else 0)
+        self.overdue = self.woke_waiter = self.task_is_busy = False
         try:
             while self.poll_active(not progressed) | self.run_ready():
                 progressed = True

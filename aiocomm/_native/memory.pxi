@@ -185,11 +185,22 @@ cdef class Segment:
             madvise(self.data + offset, length, MADV_REMOVE)
 
 
+cdef Py_ssize_t live_segment_parts = 0
+
+
 cdef class SegmentPart:
     """Some of a mapping, as a writable buffer."""
 
     cdef Segment segment
     cdef readonly size_t address, size
+
+    def __cinit__(self):
+        global live_segment_parts
+        live_segment_parts += 1
+
+    def __dealloc__(self):
+        global live_segment_parts
+        live_segment_parts -= 1
 
     def __init__(self, Segment segment not None, size_t offset, size_t size):
         if offset > segment.size or size > segment.size - offset:

@@ -100,7 +100,7 @@ cdef class Landing:
             self.late_swap = swap_unit(out.owner.dtype)
         return out.part(offset, self.body_size)
 
-    def result(self):
+    cdef object result(self):
         """The data, or None if it went to `out`. Call it once, when nothing more is forwarded."""
         cdef Operand body, swapped
         cdef Layout layout = self.envelope.layout

@@ -210,6 +210,7 @@ cdef class Request:
                 return operation.waiter
         if not self.has_yielded and engine.check_overdue():
             self.has_yielded = True
+            engine.task_is_busy |= engine.stepping is None
             return None
         self.has_yielded = False
         return READY

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 
+import numpy as np
 import uvloop
 
 import aiocomm
 from aiocomm import Communicator
-from aiocomm.bench.rows import IDLE_SECONDS
+from aiocomm.bench.rows import IDLE_SECONDS, Array
 from aiocomm.bench.trial import Trial, serve
 
 
@@ -81,6 +82,63 @@ async def alltoall(comm: Communicator, trial: Trial) -> None:
             await comm.alltoall(source, out=target)
 
 
+def _shared(array: Array) -> Array:
+    duplicate = aiocomm.empty(array.shape, array.dtype)
+    duplicate[:] = array
+    return duplicate
+
+
+async def shared_allreduce(comm: Communicator, trial: Trial) -> None:
+    trial.source, trial.target = _shared(trial.source), _shared(trial.target)
+    await allreduce(comm, trial)
+
+
+async def handover(comm: Communicator, trial: Trial) -> None:
+    """Rank 1 comes to hold rank 0's array, and says so."""
+    if trial.rank == 0:
+        trial.source = _shared(trial.source)
+    async for batch in trial.batches():
+        for _ in batch:
+            if trial.rank == 0:
+                await comm.send(aiocomm.by_reference(trial.source), 1)
+                await comm.recv(1)
+            else:
+                received = None  # so that each pass takes a hold of its own
+                received = await comm.recv(0)
+                await comm.send(None, 0)
+    if trial.rank:
+        trial.target[:] = received
+
+
+async def put(comm: Communicator, trial: Trial) -> None:
+    source, trial.target = trial.source, _shared(trial.target)
+    with comm.worker.expose(trial.target) as region:
+        peer, key = comm.endpoint(1), await comm.broadcast(region.key, 1)
+        async for batch in trial.batches():
+            await comm.barrier()  # the target is wiped between two batches
+            for _ in batch if trial.rank == 0 else ():
+                await peer.put(source, key)
+                await peer.flush()
+
+
+async def fetch_add(comm: Communicator, trial: Trial) -> None:
+    counter, one = aiocomm.zeros(1, np.int64), np.ones(1, np.int64)
+    with comm.worker.expose(counter) as region:
+        peer, key = comm.endpoint(1), await comm.broadcast(region.key, 1)
+        async for batch in trial.batches():
+            for _ in batch if trial.rank == 0 else ():
+                await peer.atomic(key, "sum", one)
+    trial.settle_by_count(int(counter[0]))
+
+
+async def call(comm: Communicator, trial: Trial) -> None:
+    peer, request, reply = comm.endpoint(1), trial.source.tobytes(), b""
+    async for batch in trial.batches():
+        for _ in batch if trial.rank == 0 else ():
+            reply = await peer.call("echo", request)
+    trial.target[:] = np.frombuffer(reply, np.float32)
+
+
 LOOPS = {
     "latency": latency,
     "rate": stream,
@@ -91,11 +149,17 @@ LOOPS = {
     "reduce_scatter": reduce_scatter,
     "broadcast": broadcast,
     "alltoall": alltoall,
+    "shared_allreduce": shared_allreduce,
+    "handover": handover,
+    "put": put,
+    "fetch_add": fetch_add,
+    "call": call,
 }
 
 
 async def main() -> None:
     async with aiocomm.init() as comm:
+        comm.worker.register("echo", lambda data: data)
 
         async def slowest(seconds: float) -> float:
             return float(await comm.allreduce(float(seconds), "max"))

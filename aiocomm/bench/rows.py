@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from typing import Literal, NamedTuple
 
@@ -81,6 +81,10 @@ def _from_rank_0(row: Row, rank: int) -> Array:
     return row.source(0) if rank else np.empty(0, np.float32)
 
 
+def _echoed(row: Row, rank: int) -> Array:
+    return np.empty(0, np.float32) if rank else row.source(0)
+
+
 def _summed(row: Row, rank: int) -> Array:
     total = row.source(0)
     for other in range(1, row.setup.ranks):
@@ -110,10 +114,15 @@ RATE = Work("rate", _from_rank_0, "rate")
 STREAM = Work("stream", _from_rank_0)
 IDLE = Work("idle", _from_rank_0, "cpu", clock=time.process_time)
 ALLREDUCE = Work("allreduce", _summed, "bus bandwidth", lambda ranks: 2 * _others_share(ranks))
+SHARED_ALLREDUCE = replace(ALLREDUCE, name="shared_allreduce")
 ALLGATHER = Work("allgather", _gathered, "bus bandwidth", _others_share, source_is_a_share=True)
 REDUCE_SCATTER = Work("reduce_scatter", _summed_share, "bus bandwidth", _others_share)
 BROADCAST = Work("broadcast", _from_rank_0, "bus bandwidth")
 ALLTOALL = Work("alltoall", _exchanged, "bus bandwidth", _others_share)
+HANDOVER = Work("handover", _from_rank_0, "rate")
+PUT = Work("put", _from_rank_0, "rate")
+FETCH_ADD = Work("fetch_add", _from_rank_0, "rate")
+CALL = Work("call", _echoed, "rate")
 
 ROWS = (
     *(Row(LATENCY, nbytes) for nbytes in (8, 64 * _KIB, _MIB, 64 * _MIB)),
@@ -125,6 +134,9 @@ ROWS = (
         for work in (ALLGATHER, REDUCE_SCATTER, BROADCAST, ALLTOALL)
         for nbytes in (_MIB, 16 * _MIB)
     ),
+    Row(SHARED_ALLREDUCE, _MIB),
+    Row(HANDOVER, 1024 * _MIB),
+    *(Row(work, 8) for work in (PUT, FETCH_ADD, CALL)),
     Row(IDLE, 8),
     *(Row(ALLREDUCE, nbytes, Setup(ranks=4)) for nbytes in (8, _MIB, 64 * _MIB)),
     *(Row(LATENCY, nbytes, Setup(tcp_only=True)) for nbytes in (8, _MIB)),

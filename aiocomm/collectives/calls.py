@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from aiocomm._fast import Arithmetic, CommunicatorBase, Parcel, Request
+from aiocomm._fast import Arithmetic, CommunicatorBase, Request
 from aiocomm.collectives.plans import Plans
-from aiocomm.collectives.unpacking import Unpacking
 from aiocomm.errors import StateError
 
 _Self = TypeVar("_Self", bound="Collectives")
@@ -31,7 +30,7 @@ def when_usable(
 
 
 class Collectives(CommunicatorBase):
-    """The compiled base has messages, `allreduce` and `barrier`."""
+    """The compiled base has messages and the other collectives."""
 
     _rank: int
     _world_size: int
@@ -66,62 +65,6 @@ class Collectives(CommunicatorBase):
         arithmetic = Arithmetic(x, op)
         arithmetic.aim(out, arithmetic.array)
         return self._group.start(self._plans.scan(arithmetic), "scan")
-
-    @when_usable
-    def broadcast(self, data: Any = None, root: int = 0, *, out: Any = None) -> Request[Any]:
-        """Give every rank `root`'s data, of any sendable kind. Other ranks' `data` is ignored.
-
-        The root gets its own object back. With `out`, it may leave `data` out to send `out`.
-        """
-        root = self._group.check_rank(root, "root")
-        parcel = None
-        if self._rank == root:
-            if data is None or data is out:
-                data, out = out, None
-            parcel = self._parcel(data)
-        plan = self._plans.broadcast(data, parcel, root, Unpacking(out))
-        return self._group.start(plan, "broadcast")
-
-    @when_usable
-    def allgather(self, data: Any, *, out: Any = None) -> Request[Any]:
-        """Give every rank's data as a list by rank, or `out` filled with it in rank order."""
-        return self._group.start(
-            self._plans.allgather(self._parcel(data), Unpacking(out)), "allgather"
-        )
-
-    @when_usable
-    def gather(self, data: Any, root: int = 0, *, out: Any = None) -> Request[Any]:
-        """Like `allgather`, with the result on `root` alone, and None elsewhere."""
-        root = self._group.check_rank(root, "root")
-        unpacking = Unpacking(out if self._rank == root else None)
-        return self._group.start(self._plans.gather(self._parcel(data), root, unpacking), "gather")
-
-    @when_usable
-    def scatter(self, items: Any = None, root: int = 0, *, out: Any = None) -> Request[Any]:
-        """Give rank r the root's `items[r]`. Other ranks' `items` is ignored."""
-        root = self._group.check_rank(root, "root")
-        parcels = self._parcels(items) if self._rank == root else [None] * self._world_size
-        return self._group.start(self._plans.scatter(parcels, root, Unpacking(out)), "scatter")
-
-    @when_usable
-    def alltoall(self, items: Any, *, out: Any = None) -> Request[Any]:
-        """Send `items[r]` to rank r. Gives a list by rank, or `out` filled in rank order."""
-        return self._group.start(
-            self._plans.alltoall(self._parcels(items), Unpacking(out)), "alltoall"
-        )
-
-    def _parcel(self, data: Any) -> Parcel:
-        return Parcel(data, self._engine.budget.max_message_bytes)
-
-    def _parcels(self, items: Any) -> list[Parcel]:
-        if isinstance(items, Mapping | str | bytes | set) or not hasattr(items, "__len__"):
-            raise TypeError(f"items must be a list or an array, not a {type(items).__name__}")
-        if len(items) != self._world_size:
-            raise ValueError(
-                f"items must have one entry for each of the {self._world_size} ranks, not "
-                f"{len(items)}; numpy.array_split cuts an array into that many"
-            )
-        return [self._parcel(items[rank]) for rank in range(self._world_size)]
 
     def _detour(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `method` on the loop's thread, or say why it cannot run."""

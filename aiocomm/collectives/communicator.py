@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 
-from aiocomm._fast import Request
+from aiocomm._fast import Deal, Request
 from aiocomm.address import Address, AddressLike
 from aiocomm.collectives.agreement import CLOSED_WHILE_SHRINKING
 from aiocomm.collectives.calls import Collectives, when_usable
@@ -18,7 +18,6 @@ from aiocomm.collectives.job import Job
 from aiocomm.collectives.meeting import MAX_WORLD_SIZE, Card, Venue, machine_key, meet
 from aiocomm.collectives.membership import Lanes, Membership
 from aiocomm.collectives.plans import Plans
-from aiocomm.collectives.unpacking import Unpacking
 from aiocomm.collectives.world import GroupWire, World
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.worker import Worker
@@ -106,7 +105,7 @@ class Communicator(Collectives):
         A `color` of None gives None. The new one outlives its parent, and must be closed too.
         """
         color, key = None if color is None else operator.index(color), operator.index(key)
-        self._parcel([color, key])  # refuses, at the call, what cannot be sent
+        self._ballot([color, key])  # refuses, at the call, what cannot be sent
         return self._group.start(self._split(color, key), "split")
 
     @when_usable
@@ -125,8 +124,7 @@ class Communicator(Collectives):
 
     async def _split(self, color: int | None, key: int) -> Communicator | None:
         with Lanes.open(self._job, self._membership.members) as lanes:
-            parcel = self._parcel([color, key, lanes.first])
-            choices = await self._plans.allgather(parcel, Unpacking(None), "split")
+            choices = await self._plans.deal(self._ballot([color, key, lanes.first]))
             if color is None:
                 return None
             alike = [rank for rank, choice in enumerate(choices) if choice[0] == color]
@@ -135,6 +133,10 @@ class Communicator(Collectives):
         with self._minding(child):
             await child._connect()
         return child
+
+    def _ballot(self, choice: list[int | None]) -> Deal:
+        limit = self._engine.budget.max_message_bytes
+        return Deal("split", self._rank, self._world_size, limit, choice, 0, None)
 
     async def _shrink(self) -> Communicator:
         agreement = self._membership.agreement
@@ -248,7 +250,6 @@ class Communicator(Collectives):
         self._plans = Plans(
             self._world,
             self.worker.get_option("reproducible"),
-            self._engine.budget.max_message_bytes,
         )
         membership.start()
 

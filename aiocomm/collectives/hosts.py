@@ -10,6 +10,7 @@ from typing import Any
 
 from aiocomm._fast import MAX_BOARD_RANKS, Board, Group, Segment, board_memory_size
 from aiocomm.collectives.meeting import Card
+from aiocomm.collectives.peer_slabs import map_slab, slab_at
 from aiocomm.collectives.team import Team
 from aiocomm.collectives.world import World
 from aiocomm.transports import UnavailableError, handover
@@ -99,7 +100,7 @@ async def _join_board(host: Team, group: Group) -> Board | None:
 
 def _open(group: Group, memory: Segment, rank: int, descriptors: list[int]) -> Board:
     """Moves the bells out of `descriptors`."""
-    board = Board(group, memory, rank, descriptors[1:])
+    board = Board(group, memory, rank, descriptors[1:], slab_at, map_slab)
     del descriptors[1:]
     return close_in_forked_child(board)
 

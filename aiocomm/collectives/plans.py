@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from aiocomm._fast import ENVELOPE_SIZE, Arithmetic, Landing, Operand, Parcel, Reduction, fold
+from aiocomm._fast import ENVELOPE_SIZE, Arithmetic, Deal, Operand, Parcel, Reduction, fold
 from aiocomm.collectives import algorithms
 from aiocomm.collectives.signature import sign
 from aiocomm.collectives.team import Team
-from aiocomm.collectives.unpacking import Unpacking, detached
 from aiocomm.collectives.world import World
 
 RIDING_BYTES = 32 << 10
@@ -23,10 +21,9 @@ _SMALLEST_BLOCK = 32 << 10
 
 
 class Plans:
-    def __init__(self, world: World, reproducible: bool, max_message_bytes: int) -> None:
+    def __init__(self, world: World, reproducible: bool) -> None:
         self._world = world
         self._reproducible = reproducible
-        self._limit = max_message_bytes
 
     def sign(self, name: str, root: int = 0, of: Arithmetic | None = None) -> bytes:
         return sign(name, self._reproducible, root, of)
@@ -52,13 +49,15 @@ class Plans:
         sources = await self._check_and_gather(
             self.sign("reduce_scatter", of=arithmetic), arithmetic
         )
-        parts = [arithmetic.source.part(*bound) for bound in bounds]
         if sources is not None:
             fold(reduction, target, [each.part(*bounds[world.rank]) for each in sources], divisor)
         elif world.whole_board is not None:
-            await world.whole_board.reduce_scatter(reduction, parts, target, divisor)
+            await world.whole_board.reduce_scatter(
+                reduction, arithmetic.source, bounds, target, divisor
+            )
         else:
             team = world.everyone if self._keeps_order(reduction) else world.ring
+            parts = [arithmetic.source.part(*bound) for bound in bounds]
             size = _block_size(team)
             for offset in range(0, parts[0].nbytes, size):
                 blocks = [parts[member].part(offset, size) for member in team.members]
@@ -164,113 +163,55 @@ class Plans:
                 await self._allreduce_among(world.leaders, reduction, total, total, divisor)
                 await board.share(total, [None] * board.size, chunk.nbytes)
 
-    # Moving data.
+    # Moving data. With every rank on one board, `BoardDeal` does it instead.
 
-    async def broadcast(self, data: Any, parcel: Parcel | None, root: int, out: Unpacking) -> Any:
-        world = self._world
-        labels = await world.check(self.sign("broadcast", root), _label(parcel, RIDING_BYTES))
-        label = labels[root]
-        if parcel is not None and out.buffer is None:
-            contents = parcel.contents
+    async def deal(self, deal: Deal) -> Any:
+        signature = self.sign(deal.name, deal.root)
+        if deal.name == "broadcast":
+            await self._broadcast(signature, deal)
+        elif deal.name in ("allgather", "split"):
+            await self._allgather(signature, deal)
         else:
-            [landing] = out.land([label], self._limit)
-            contents = landing.contents
-            if parcel is not None:
-                await world.everyone.copy(contents, detached(parcel.contents, contents, [contents]))
-            elif _rides(label, landing):
-                contents.copy_from(Operand(label[ENVELOPE_SIZE:], False))
-        if len(label) - ENVELOPE_SIZE < contents.nbytes:
-            await self._spread(contents, root)
-        if parcel is not None and out.buffer is None:
-            return data
-        return out.one_result()
+            await self._pairwise(signature, deal)
+        return deal.result()
 
-    async def _spread(self, contents: Operand, root: int) -> None:
-        world = self._world
-        if world.whole_board is not None:
-            incoming: list[Operand | None] = [None] * world.size
-            incoming[root] = None if world.rank == root else contents
-            outgoing = contents if world.rank == root else None
-            await world.whole_board.share(outgoing, incoming, contents.nbytes)
-        elif world.size > 1:
+    async def _broadcast(self, signature: bytes, deal: Deal) -> None:
+        world, ring = self._world, self._world.ring
+        label = (await world.check(signature, _label(deal.parcels[0], RIDING_BYTES)))[deal.root]
+        deal.land([label])
+        own, landed = deal.outgoing[0], deal.incoming[deal.root]
+        contents = landed or own
+        assert contents is not None
+        if own is not None and landed is not None:
+            await ring.copy(landed, own)
+        if not _rides(label, contents):
             is_large = contents.nbytes > TREE_BYTES
             spread = algorithms.chain_broadcast if is_large else algorithms.binomial_broadcast
-            await spread(world.ring, contents, world.ring.members.index(root))
+            if world.size > 1:
+                await spread(ring, contents, ring.members.index(deal.root))
+        elif own is None:
+            _unload(label, contents)
 
-    async def allgather(self, parcel: Parcel, out: Unpacking, name: str = "allgather") -> Any:
-        world = self._world
-        labels = await world.check(self.sign(name), _label(parcel, RIDING_BYTES // world.size))
-        landings = out.land(labels, self._limit)
-        pieces = [landing.contents for landing in landings]
-        if all(map(_rides, labels, landings)):
-            for piece, label in zip(pieces, labels, strict=True):
-                piece.copy_from(Operand(label[ENVELOPE_SIZE:], False))
-            return out.results()
-        own = detached(parcel.contents, pieces[world.rank], out.areas())
-        if world.whole_board is not None:
-            await world.whole_board.share(own, pieces, max(piece.nbytes for piece in pieces))
+    async def _allgather(self, signature: bytes, deal: Deal) -> None:
+        world, ring = self._world, self._world.ring
+        labels = await world.check(signature, _label(deal.parcels[0], RIDING_BYTES // world.size))
+        deal.land(labels)
+        own, pieces = deal.outgoing[0], [piece for piece in deal.incoming if piece is not None]
+        assert own is not None
+        if all(map(_rides, labels, pieces)):
+            for label, piece in zip(labels, pieces, strict=True):
+                _unload(label, piece)
         else:
-            await world.everyone.copy(pieces[world.rank], own)
-            await algorithms.ring_allgather(world.ring, [pieces[r] for r in world.ring.members])
-        return out.results()
+            await ring.copy(pieces[world.rank], own)
+            await algorithms.ring_allgather(ring, [pieces[member] for member in ring.members])
 
-    async def gather(self, parcel: Parcel, root: int, out: Unpacking) -> Any:
-        world = self._world
-        outgoing = [parcel if rank == root else None for rank in range(world.size)]
-        sources = range(world.size if world.rank == root else 0)
-        await self._deal(self.sign("gather", root), outgoing, sources, out)
-        return out.results() if world.rank == root else None
-
-    async def scatter(self, parcels: Sequence[Parcel | None], root: int, out: Unpacking) -> Any:
-        await self._deal(self.sign("scatter", root), parcels, [root], out)
-        return out.one_result()
-
-    async def alltoall(self, parcels: Sequence[Parcel], out: Unpacking) -> Any:
-        await self._deal(self.sign("alltoall"), parcels, range(self._world.size), out)
-        return out.results()
-
-    async def _deal(
-        self,
-        signature: bytes,
-        parcels: Sequence[Parcel | None],
-        sources: Sequence[int],
-        out: Unpacking,
-    ) -> None:
-        """Send `parcels[r]` to rank r, and take one from each of `sources`."""
-        world, board = self._world, self._world.whole_board
-        if board is not None:
-            envelopes, longest = await self._post_envelopes(signature, parcels)
-        else:
-            await world.check(signature)
-            envelopes = await algorithms.pairwise_values(
-                world.everyone, [parcel and parcel.envelope for parcel in parcels], sources
-            )
-        incoming: list[Operand | None] = [None] * world.size
-        landings = out.land([envelopes[source] for source in sources], self._limit)
-        for source, landing in zip(sources, landings, strict=True):
-            incoming[source] = landing.contents
-        areas = out.areas()
-        outgoing = [
-            None if parcel is None else detached(parcel.contents, counterpart, areas)
-            for parcel, counterpart in zip(parcels, incoming, strict=True)
-        ]
-        if board is not None:
-            await board.shuffle(outgoing, incoming, longest)
-        else:
-            await algorithms.pairwise_exchange(world.everyone, outgoing, incoming)
-
-    async def _post_envelopes(
-        self, signature: bytes, parcels: Sequence[Parcel | None]
-    ) -> tuple[list[bytes], int]:
-        """On one host: each rank's envelope for this one, and the size of the largest parcel."""
-        longest = max([parcel.contents.nbytes for parcel in parcels if parcel], default=0)
-        table = [parcel.envelope if parcel else bytes(ENVELOPE_SIZE) for parcel in parcels]
-        tables = await self._world.check(signature, b"".join([*table, longest.to_bytes(8)]))
-        start = self._world.rank * ENVELOPE_SIZE
-        return (
-            [theirs[start : start + ENVELOPE_SIZE] for theirs in tables],
-            int.from_bytes(max([theirs[-8:] for theirs in tables])),
-        )
+    async def _pairwise(self, signature: bytes, deal: Deal) -> None:
+        everyone = self._world.everyone
+        await self._world.check(signature)
+        own = [None if parcel is None else parcel.envelope for parcel in deal.parcels]
+        envelopes = await algorithms.pairwise_values(everyone, own, deal.sources)
+        deal.land([envelopes[source] for source in deal.sources])
+        await algorithms.pairwise_exchange(everyone, deal.outgoing, deal.incoming)
 
 
 def _divisor(reduction: Reduction, ranks: int) -> int:
@@ -302,5 +243,9 @@ def _label(parcel: Parcel | None, room: int) -> bytes:
     return parcel.envelope + parcel.contents.tobytes()
 
 
-def _rides(label: bytes, landing: Landing) -> bool:
-    return len(label) - ENVELOPE_SIZE == landing.contents.nbytes
+def _rides(label: bytes, contents: Operand) -> bool:
+    return len(label) - ENVELOPE_SIZE == contents.nbytes
+
+
+def _unload(label: bytes, contents: Operand) -> None:
+    contents.copy_from(Operand(label[ENVELOPE_SIZE:], False))

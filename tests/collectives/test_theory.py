@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from aiocomm import MismatchError, Status
-from aiocomm._fast import Arithmetic, Operand, Parcel
+from aiocomm._fast import Arithmetic, Deal, Operand
 from aiocomm.collectives import signature
 from aiocomm.collectives.plans import RIDING_BYTES, TREE_BYTES, Plans
 from aiocomm.collectives.team import CHUNK_BYTES
-from aiocomm.collectives.unpacking import Unpacking
 from aiocomm.collectives.world import World
 from tests.collectives.worlds import errors, one_loop, results
 
@@ -93,7 +92,7 @@ class Simulation:
             World(wire, wire.rank, size, lambda *witnesses: signature.mismatch(0, *witnesses))
             for wire in self.wires
         ]
-        self.plans = [Plans(world, reproducible, LIMIT) for world in self.worlds]
+        self.plans = [Plans(world, reproducible) for world in self.worlds]
 
     async def run(self, call):
         found = await results(call(plans, rank) for rank, plans in enumerate(self.plans))
@@ -118,18 +117,7 @@ def moving(name, data, root=0, out=lambda rank: None):
     """A collective without arithmetic. `data` and `out` give each rank's argument."""
 
     def call(plans, rank):
-        unpacking, is_root = Unpacking(out(rank)), rank == root
-        if name == "broadcast":
-            parcel = Parcel(data(rank), LIMIT) if is_root else None
-            return plans.broadcast(data(rank), parcel, root, unpacking)
-        if name == "allgather":
-            return plans.allgather(Parcel(data(rank), LIMIT), unpacking)
-        if name == "gather":
-            return plans.gather(Parcel(data(rank), LIMIT), root, unpacking)
-        parcels = [Parcel(item, LIMIT) for item in data(rank)]
-        if name == "scatter":
-            return plans.scatter(parcels if is_root else [None] * RANKS, root, unpacking)
-        return plans.alltoall(parcels, unpacking)
+        return plans.deal(Deal(name, rank, RANKS, LIMIT, data(rank), root, out(rank)))
 
     return call
 

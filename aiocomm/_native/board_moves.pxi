@@ -1,0 +1,158 @@
+# Moving data between the ranks on one host, through the steps of a board.
+
+cdef enum:
+    SHORT_SLICE = 16 * KiB
+    LONG_SLICE = 128 * KiB
+    STEPS_TO_FILL_PIPELINE = 8
+    RIDING_PARCEL = 8 * KiB
+
+
+@cython.final
+cdef class BoardExchange(BoardOperation):
+    cdef bytes payload
+    cdef list payloads
+
+    cdef int stage(self) except -1:
+        cdef Board board = self.board
+        cdef size_t length = len(self.payload)
+        aio_board_slot_of(board.shared, board.rank, board.step + 1).length = length
+        memcpy(board.parcel_of(board.rank, board.step + 1, length), <char*>self.payload, length)
+        return 0
+
+    cdef int collect(self) except -1:
+        cdef Board board = self.board
+        cdef uint64_t length
+        cdef int rank
+        self.payloads = []
+        for rank in range(board.size):
+            length = board.length_of(rank)
+            if length > AIO_BOARD_STAGE:
+                raise ProtocolError("a rank on this host published more than fits")
+            self.payloads.append(board.parcel_of(rank, board.step, length)[:length])
+        return 0
+
+    cdef object result(self):
+        return self.payloads
+
+
+cdef class BoardShuffle(BoardOperation):
+    """In each step, the next slice of every piece. A single `outgoing` piece is for all ranks."""
+
+    cdef list outgoing, incoming
+    cdef size_t slice, total
+    cdef uint64_t first_round
+
+    cdef int plan(self, list outgoing, list incoming, size_t longest, bint one_way) except -1:
+        cdef Operand piece
+        cdef size_t slice = LONG_SLICE
+        for piece in outgoing + incoming:
+            if piece is not None and piece.nbytes > longest:
+                raise ProtocolError("a rank understated the size of its data")
+        for piece in incoming:
+            self.total += 0 if piece is None else piece.nbytes
+        self.outgoing = outgoing
+        self.incoming = incoming
+        if one_way:
+            # Several steps even for a middling size, so that writing one overlaps reading the last.
+            slice = round_up(longest // STEPS_TO_FILL_PIPELINE, ALIGNMENT)
+            slice = min(max(slice, <size_t>SHORT_SLICE), <size_t>LONG_SLICE)
+        self.slice = min(slice, widest_slice(len(outgoing)))
+        self.rounds = self.first_round + max(1, (longest + self.slice - 1) // self.slice)
+        return 0
+
+    cdef inline size_t offset(self) noexcept:
+        return (self.round - self.first_round) * self.slice
+
+    cdef inline int own_place(self) noexcept:
+        return self.board.rank if PyList_GET_SIZE(self.outgoing) > 1 else 0
+
+    cdef int stage(self) except -1:
+        cdef Board board = self.board
+        cdef size_t length, offset = self.offset()
+        cdef Py_ssize_t index, count = len(self.outgoing)
+        cdef Operand piece
+        for index in range(count):
+            piece = <Operand>self.outgoing[index]
+            if piece is not None and (count == 1 or index != board.rank):
+                length = piece.clip(offset, self.slice)
+                piece.read(offset, board.next_stage() + index * self.slice, length)
+        return 0
+
+    cdef int meanwhile(self) except -1:
+        cdef Operand piece = <Operand>self.incoming[self.board.rank]
+        cdef size_t length = 0 if piece is None else piece.clip(self.offset(), self.slice)
+        if length:
+            own = <Operand?>self.outgoing[self.own_place()]
+            piece.copy_range(own, self.offset(), length, self.total)
+        return 0
+
+    cdef int collect(self) except -1:
+        cdef Board board = self.board
+        cdef size_t length, offset = self.offset(), start = self.own_place() * self.slice
+        cdef Operand piece
+        cdef int rank
+        for rank in range(board.size):
+            piece = <Operand>self.incoming[rank]
+            length = 0 if piece is None else piece.clip(offset, self.slice)
+            if length and rank != board.rank:
+                piece.write(offset, board.stage_of(rank) + start, length, self.total)
+        return 0
+
+
+@cython.final
+cdef class BoardDeal(BoardShuffle):
+    """A whole collective. Its first step carries the envelopes, and the parcels if all are small.
+
+    A stage then has a place for each parcel, and the slot's length is that of the longest.
+    """
+
+    cdef Deal deal
+
+    cdef inline size_t place_size(self) noexcept:
+        return min(widest_slice(PyList_GET_SIZE(self.deal.parcels)), <size_t>RIDING_PARCEL)
+
+    cdef int stage(self) except -1:
+        if self.round:
+            return BoardShuffle.stage(self)
+        cdef Board board = self.board
+        cdef char* place = board.next_stage()
+        cdef size_t longest = 0
+        cdef Parcel parcel
+        for parcel in self.deal.parcels:
+            if parcel is not None:
+                longest = max(longest, parcel.contents.nbytes)
+                memcpy(place, <char*>parcel.envelope, sizeof(ParcelEnvelope))
+                if sizeof(ParcelEnvelope) + longest <= self.place_size():
+                    parcel.contents.read(0, place + sizeof(ParcelEnvelope), parcel.contents.nbytes)
+            place += self.place_size()
+        aio_board_slot_of(board.shared, board.rank, board.step + 1).length = longest
+        return 0
+
+    cdef int meanwhile(self) except -1:
+        return BoardShuffle.meanwhile(self) if self.round else 0
+
+    cdef int collect(self) except -1:
+        if self.round:
+            return BoardShuffle.collect(self)
+        cdef Board board = self.board
+        cdef Deal deal = self.deal
+        cdef size_t start = board.rank * self.place_size() if len(deal.parcels) > 1 else 0
+        cdef uint64_t longest = 0
+        cdef Operand piece
+        cdef int rank
+        for rank in range(board.size):
+            longest = max(longest, board.length_of(rank))
+        deal.land([(board.stage_of(rank) + start)[:sizeof(ParcelEnvelope)] for rank in deal.sources])
+        self.first_round = 1
+        one_way = self.signature.kind != KIND_ALLGATHER and self.signature.kind != KIND_ALLTOALL
+        self.plan(deal.outgoing, deal.incoming, longest, one_way)
+        if longest > self.place_size() - sizeof(ParcelEnvelope):
+            return 0
+        self.rounds = 1
+        for rank in deal.sources:
+            piece = <Operand>deal.incoming[rank]
+            piece.write(0, board.stage_of(rank) + start + sizeof(ParcelEnvelope), piece.nbytes, 0)
+        return 0
+
+    cdef object result(self):
+        return self.deal.result()

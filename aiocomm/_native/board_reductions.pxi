@@ -1,0 +1,182 @@
+# Reductions among the ranks on one host, through the steps of a board. They add in rank order.
+
+cdef enum:
+    ONE_STEP_BYTES = 16 * KiB  # over all ranks: up to this, each rank reduces everything itself
+
+
+cdef class BoardReduction(BoardOperation):
+    cdef Reduction reduction
+    cdef Operand input, target
+    cdef size_t slice  # 0 if it all takes one step
+    cdef int divisor
+
+    cdef int announce(self) except -1:
+        cdef bint in_place = self.target is not None and self.input.may_overlap(self.target)
+        return self.board.peers.announce(
+            self.board, self.input.flat(0, self.input.nbytes), self.input.nbytes, in_place
+        )
+
+    cdef int hear_from_peers(self) except -1:
+        if self.round == 0:
+            self.board.peers.learn(self.board, self.input.nbytes)
+        elif self.round == 1:
+            self.board.peers.confirm(self.board)
+        return 0
+
+    cdef void stage_slice(self, int rank, size_t offset, size_t length) noexcept:
+        if rank != self.board.rank and not self.board.peers.is_direct:
+            self.input.read(offset, self.board.next_stage() + rank * self.slice, length)
+
+    cdef void reduce_slice(self, size_t offset, size_t length, size_t to, char* copy) noexcept:
+        """Reduce every rank's bytes at `offset` into the target at `to`."""
+        cdef Board board = self.board
+        cdef const void* inputs[AIO_BOARD_MAX_RANKS]
+        cdef int rank
+        if length == 0:
+            return
+        for rank in range(board.size):
+            inputs[rank] = board.stage_of(rank) + board.rank * self.slice
+        board.peers.substitute(board, offset, inputs)
+        inputs[board.rank] = self.input.flat(offset, length)
+        if inputs[board.rank] == NULL:
+            self.input.read(offset, board.spare.data, length)
+            inputs[board.rank] = board.spare.data
+        fold_into(
+            self.reduction, self.target, to, length, copy, inputs, board.size, self.divisor,
+            board.spare.data,
+        )
+
+    cdef object result(self):
+        if self.slice:
+            self.board.peers.check_none_withdrew(self.board)
+
+    cdef int end(self, State state, outcome) except -1:
+        if state != FINISHED and self.slice and self.board.current is self:
+            self.board.peers.withdraw(self.board)
+        return BoardOperation.end(self, state, outcome)
+
+
+@cython.final
+cdef class BoardAllreduce(BoardReduction):
+    """A small one takes one step. A large one goes in chunks, cut into a slice for each rank.
+
+    A stage then holds the others' slices of one chunk, for them to reduce, and in the rank's own
+    place its reduced slice of the chunk before, for them to copy.
+    """
+
+    cdef Arithmetic arithmetic
+
+    cdef inline size_t offset_of(self, uint64_t chunk, int rank) noexcept:
+        return (chunk * self.board.size + rank) * self.slice
+
+    cdef int stage(self) except -1:
+        cdef Board board = self.board
+        cdef size_t offset, length = self.input.nbytes
+        cdef int rank
+        if self.slice == 0:
+            self.input.read(0, board.parcel_of(board.rank, board.step + 1, length), length)
+            return 0
+        if self.round == 0:
+            self.announce()
+        for rank in range(board.size):
+            offset = self.offset_of(self.round, rank)
+            self.stage_slice(rank, offset, self.input.clip(offset, self.slice))
+        return 0
+
+    cdef int collect(self) except -1:
+        cdef Board board = self.board
+        cdef size_t offset
+        if self.slice == 0:
+            return self.reduce_everything()
+        self.hear_from_peers()
+        if board.size == 2 and board.peers.all_direct_and_apart:
+            # Reading the other's half as well costs less than passing results back and forth.
+            offset = self.offset_of(self.round, 0)
+            if self.target is not None:
+                self.reduce_slice(offset, self.input.clip(offset, 2 * self.slice), offset, NULL)
+            return 0
+        if self.round and self.target is not None:
+            self.copy_reduced_slices(self.round - 1)
+        offset = self.offset_of(self.round, board.rank)
+        self.reduce_slice(
+            offset, self.input.clip(offset, self.slice), offset,
+            board.next_stage() + board.rank * self.slice,
+        )
+        return 0
+
+    cdef int reduce_everything(self) except -1:
+        cdef Board board = self.board
+        cdef const void* inputs[AIO_BOARD_MAX_RANKS]
+        cdef size_t length = self.input.nbytes
+        cdef int rank
+        for rank in range(board.size):
+            inputs[rank] = board.parcel_of(rank, board.step, length)
+        if self.target is not None and length:
+            fold_into(
+                self.reduction, self.target, 0, length, NULL, inputs, board.size, self.divisor,
+                board.spare.data,
+            )
+        return 0
+
+    cdef void copy_reduced_slices(self, uint64_t chunk) noexcept:
+        cdef Board board = self.board
+        cdef size_t offset
+        cdef int rank
+        for rank in range(board.size):
+            offset = self.offset_of(chunk, rank)
+            if rank != board.rank:
+                self.target.write(
+                    offset, board.stage_of(rank) + rank * self.slice,
+                    self.target.clip(offset, self.slice), self.target.nbytes,
+                )
+
+    cdef object result(self):
+        BoardReduction.result(self)
+        return None if self.arithmetic is None else self.arithmetic.result()
+
+
+cdef BoardAllreduce new_board_allreduce(Board board, Reduction reduction, Operand source,
+                                        Operand target, int divisor):
+    cdef BoardAllreduce operation = BoardAllreduce.__new__(BoardAllreduce)
+    cdef size_t share = (source.nbytes + board.size - 1) // board.size
+    operation.reduction = reduction
+    operation.input = source
+    operation.target = target
+    operation.divisor = divisor
+    operation.rounds = 1
+    if source.nbytes * board.size > ONE_STEP_BYTES:
+        operation.slice = min(round_up(share, ALIGNMENT), widest_slice(board.size))
+        operation.rounds += (share + operation.slice - 1) // operation.slice
+    return operation
+
+
+@cython.final
+cdef class BoardReduceScatter(BoardReduction):
+    """In each step, the next slice of every rank's part of the input."""
+
+    cdef list parts  # each rank's offset and size
+
+    cdef inline size_t slice_of(self, int rank, size_t* offset) except? 0:
+        cdef size_t size, done = self.round * self.slice
+        offset[0], size = self.parts[rank]
+        offset[0] += done
+        return min(self.slice, size - done) if done < size else 0
+
+    cdef int stage(self) except -1:
+        cdef size_t length, offset = 0
+        cdef int rank
+        if self.round == 0:
+            self.announce()
+        for rank in range(self.board.size):
+            length = self.slice_of(rank, &offset)
+            self.stage_slice(rank, offset, length)
+        return 0
+
+    cdef int collect(self) except -1:
+        cdef size_t offset = 0
+        cdef size_t length = self.slice_of(self.board.rank, &offset)
+        self.hear_from_peers()
+        if self.round == 0 and (self.board.peers.any_offered or self.board.peers.any_direct):
+            self.rounds += 1  # nobody leaves while its array may still be read
+        self.reduce_slice(offset, length, self.round * self.slice, NULL)
+        return 0

@@ -1,0 +1,95 @@
+# The collectives that only move data: what a rank puts in, and where what it gets goes.
+
+
+@cython.final
+cdef class Deal:
+    """`parcels` has one for each rank (or None), or a single one that is for all of them.
+
+    Once the senders' envelopes are known, `land` sets `outgoing` alike and `incoming` by rank.
+    """
+
+    cdef readonly str name
+    cdef readonly int root
+    cdef readonly list parcels, outgoing, incoming
+    cdef readonly object sources
+    cdef int rank, size
+    cdef uint64_t limit
+    cdef object out, own_data
+    cdef Operand buffer
+    cdef list landings
+    cdef bint gives_list
+
+    def __cinit__(self, str name, int rank, int size, uint64_t limit, data, int root, out):
+        self.name, self.rank, self.size, self.limit, self.root = name, rank, size, limit, root
+        self.gives_list = name != "broadcast" and name != "scatter"
+        self.sources = range(size) if self.gives_list else (root,)
+        if name == "broadcast":
+            if rank == root and (out is None or data is None or data is out):
+                self.own_data = data = out if data is None else data
+                self.sources, out = (), None
+            self.parcels = [Parcel(data, limit) if rank == root else None]
+        elif name == "gather":
+            self.parcels = [None] * size
+            self.parcels[root] = Parcel(data, limit)
+            if rank != root:
+                self.sources, out = (), None
+        elif name == "alltoall" or name == "scatter":
+            self.parcels = self.wrap_each(data) if self.gives_list or rank == root else [None] * size
+        else:
+            self.parcels = [Parcel(data, limit)]
+        self.out = out
+        self.buffer = None if out is None else Operand(out)
+
+    cdef list wrap_each(self, items):
+        if type(items) is not list and not cnp.PyArray_CheckExact(items) and (
+            isinstance(items, (collections.abc.Mapping, collections.abc.Set, str, bytes))
+            or not hasattr(items, "__len__")
+        ):
+            raise TypeError(f"items must be a list or an array, not a {type(items).__name__}")
+        if len(items) != self.size:
+            raise ValueError(
+                f"items must have one entry for each of the {self.size} ranks, not {len(items)}; "
+                "numpy.array_split cuts an array into that many"
+            )
+        return [Parcel(items[rank], self.limit) for rank in range(self.size)]
+
+    cpdef land(self, list envelopes):
+        """`envelopes` has one for each of `sources`."""
+        cdef size_t offset = 0
+        cdef Landing landing
+        cdef Py_ssize_t index
+        self.landings = []
+        self.incoming = [None] * self.size
+        for index, source in enumerate(self.sources):
+            landing = Landing(envelopes[index], self.limit, self.buffer, offset)
+            self.landings.append(landing)
+            self.incoming[source] = landing.contents
+            offset += landing.body_size
+        if self.buffer is not None and offset != self.buffer.nbytes:
+            raise MismatchError(
+                f"out has {self.buffer.nbytes} bytes, and the ranks passed {offset} for it; "
+                "give it the size of the result, or leave it out"
+            )
+        self.outgoing = []
+        for index, parcel in enumerate(self.parcels):
+            counterpart = self.incoming[index if len(self.parcels) > 1 else self.rank]
+            self.outgoing.append(None if parcel is None else self.detach(parcel, counterpart))
+
+    cdef Operand detach(self, Parcel parcel, Operand counterpart):
+        """Its contents, or a copy if filling `out` could overwrite them before they are sent."""
+        cdef Operand piece = parcel.contents
+        if self.buffer is None or not piece.may_overlap(self.buffer):
+            return piece
+        if counterpart is not None and piece.is_same_memory(counterpart):
+            return piece  # the two move in step
+        cdef Operand duplicate = Operand(new_block(piece.nbytes))
+        duplicate.copy_from(piece)
+        return duplicate
+
+    cpdef result(self):
+        values = [(<Landing>landing).result() for landing in self.landings]
+        if self.out is not None:
+            return self.out
+        if not values:
+            return self.own_data
+        return values if self.gives_list else values[0]

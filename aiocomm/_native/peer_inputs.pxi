@@ -1,0 +1,146 @@
+# Reducing straight from the other ranks' shared arrays, with no staging.
+#
+# In its first step a rank whose input is in a slab says where. The first time, it stages its input
+# all the same, while the others try to map the slab and say in the second step whether they could.
+# If all could, inputs in that slab are not staged from then on.
+
+cdef enum:
+    KNOWN_SLABS = 8  # for each rank
+
+cdef enum Exposure:
+    STAGED, OFFERED, DIRECT, DIRECT_IN_PLACE
+
+cdef struct Whereabouts:  # in a slot's payload; the slot's length is the process id
+    uint64_t inode
+    uint64_t offset
+    uint32_t descriptor
+    uint16_t place  # among the rank's known slabs
+    uint16_t exposure
+
+
+@cython.final
+cdef class OwnSlab:
+    cdef Segment memory
+    cdef uint64_t inode
+    cdef uint32_t descriptor
+    cdef Exposure exposure
+
+
+@cython.final
+cdef class PeerInputs:
+    """`slab_at(address, nbytes)` finds a slab of ours; `map_slab(process, descriptor, inode)` maps
+    a peer's, or gives None."""
+
+    cdef object slab_at, map_slab
+    cdef list own, mapped  # by place, and by rank and place
+    cdef int next_place
+
+    # About the operation under way.
+    cdef OwnSlab offered
+    cdef bint is_direct, any_offered, any_direct, all_direct_and_apart
+    cdef const char* inputs[AIO_BOARD_MAX_RANKS]  # NULL where the input is staged
+    cdef uint64_t first_step
+
+    def __cinit__(self, int ranks, slab_at, map_slab):
+        self.slab_at = slab_at
+        self.map_slab = map_slab
+        self.own = [None] * KNOWN_SLABS
+        self.mapped = [None] * (ranks * KNOWN_SLABS)
+
+    cdef int place_of(self, const char* data, size_t nbytes) except -2:
+        cdef OwnSlab slab
+        cdef int place
+        for place in range(KNOWN_SLABS):
+            slab = <OwnSlab>self.own[place]
+            if slab is not None and slab.memory.data <= data < slab.memory.data + slab.memory.size:
+                return place
+        found = self.slab_at(<size_t>data, nbytes)
+        if found is None:
+            return -1
+        slab = OwnSlab.__new__(OwnSlab)
+        slab.memory, slab.descriptor, slab.inode = found
+        slab.exposure = OFFERED
+        place, self.next_place = self.next_place, (self.next_place + 1) % KNOWN_SLABS
+        self.own[place] = slab
+        return place
+
+    cdef int announce(self, Board board, const char* data, size_t nbytes, bint in_place) except -1:
+        """Before the first step. `data` is this rank's whole input, or NULL if it is scattered."""
+        cdef aio_board_slot* slot = aio_board_slot_of(board.shared, board.rank, board.step + 1)
+        cdef Whereabouts where = Whereabouts(0, 0, 0, 0, STAGED)
+        cdef int place = self.place_of(data, nbytes) if data != NULL and live_segment_parts else -1
+        cdef OwnSlab slab
+        self.offered = None
+        self.any_direct = False
+        if place >= 0:
+            slab = <OwnSlab>self.own[place]
+            where = Whereabouts(
+                slab.inode, data - slab.memory.data, slab.descriptor, place, slab.exposure
+            )
+            if slab.exposure == OFFERED:
+                self.offered = slab
+                slot.length = getpid()
+            elif slab.exposure == DIRECT and in_place:
+                where.exposure = DIRECT_IN_PLACE
+        self.is_direct = where.exposure >= DIRECT
+        self.first_step = board.step + 1
+        memcpy(slot.payload, &where, sizeof(where))
+        return 0
+
+    cdef int learn(self, Board board, size_t nbytes) except -1:
+        """After the first step."""
+        cdef aio_board_slot* slot
+        cdef Whereabouts where
+        cdef Segment memory
+        cdef bint mapped_all = True
+        cdef int rank, index
+        self.any_offered = False
+        self.all_direct_and_apart = True
+        for rank in range(board.size):
+            slot = aio_board_slot_of(board.shared, rank, board.step)
+            memcpy(&where, slot.payload, sizeof(where))
+            self.inputs[rank] = NULL
+            self.any_offered |= where.exposure == OFFERED
+            self.any_direct |= where.exposure >= DIRECT
+            self.all_direct_and_apart &= where.exposure == DIRECT
+            if rank == board.rank or where.exposure == STAGED:
+                continue
+            index = rank * KNOWN_SLABS + where.place % KNOWN_SLABS
+            if where.exposure == OFFERED:
+                self.mapped[index] = self.map_slab(board.length_of(rank), where.descriptor, where.inode)
+                mapped_all &= self.mapped[index] is not None
+                continue
+            memory = <Segment>self.mapped[index]
+            if memory is None or where.offset > memory.size or nbytes > memory.size - where.offset:
+                raise ProtocolError("a rank on this host pointed outside its shared memory")
+            self.inputs[rank] = memory.data + where.offset
+        aio_board_slot_of(board.shared, board.rank, board.step + 1).length = mapped_all
+        return 0
+
+    cdef void confirm(self, Board board) noexcept:
+        """After the second step."""
+        cdef int rank
+        if self.offered is None:
+            return
+        self.offered.exposure = DIRECT
+        for rank in range(board.size):
+            if not board.length_of(rank):
+                self.offered.exposure = STAGED
+
+    cdef void substitute(self, Board board, size_t offset, const void** inputs) noexcept:
+        cdef int rank
+        for rank in range(board.size if self.any_direct else 0):
+            if self.inputs[rank] != NULL:
+                inputs[rank] = self.inputs[rank] + offset
+
+    cdef void withdraw(self, Board board) noexcept:
+        """This rank's user is about to get the input back, while others may still read it."""
+        if self.is_direct:
+            aio_board_withdraw(board.shared, board.rank, self.first_step)
+
+    cdef int check_none_withdrew(self, Board board) except -1:
+        cdef int rank
+        for rank in range(board.size if self.any_direct else 0):
+            if aio_board_has_withdrawn(board.shared, rank, self.first_step):
+                raise AbortedError("a rank left the collective while its array was being read")
+        return 0

@@ -1,0 +1,60 @@
+"""A grpc.aio echo over a Unix socket, the twin of `call` in `aiocomm.bench.loops`.
+
+Its ranks use aiocomm only to find each other and to agree on batches, outside the timed part.
+"""
+
+from __future__ import annotations
+
+import tempfile
+
+import grpc
+import numpy as np
+import uvloop
+
+import aiocomm
+from aiocomm.bench.trial import Trial, serve
+
+
+async def echo(request: bytes, context: object) -> bytes:
+    return request
+
+
+async def call(comm: aiocomm.Communicator, trial: Trial) -> None:
+    if trial.rank:
+        return await answer_calls(comm, trial)
+    request, reply = trial.source.tobytes(), b""
+    async with grpc.aio.insecure_channel(await comm.broadcast(None, 1)) as channel:
+        remote_echo = channel.unary_unary("/bench/Echo")
+        async for batch in trial.batches():
+            for _ in batch:
+                reply = await remote_echo(request)
+    trial.target[:] = np.frombuffer(reply, np.float32)
+    await comm.barrier()
+
+
+async def answer_calls(comm: aiocomm.Communicator, trial: Trial) -> None:
+    server = grpc.aio.server()
+    methods = {"Echo": grpc.unary_unary_rpc_method_handler(echo)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bench", methods)])
+    with tempfile.TemporaryDirectory() as directory:
+        address = f"unix:{directory}/socket"
+        server.add_insecure_port(address)
+        await server.start()
+        await comm.broadcast(address, 1)
+        async for _ in trial.batches():
+            pass
+        await comm.barrier()
+        await server.stop(None)
+
+
+async def main() -> None:
+    async with aiocomm.init() as comm:
+
+        async def slowest(seconds: float) -> float:
+            return float(await comm.allreduce(float(seconds), "max"))
+
+        await serve(comm, comm.rank, slowest, {"call": call})
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
