@@ -92,6 +92,7 @@ cdef class Board(Pollable):
     cdef BoardOperation current
     cdef Block spare
     cdef PeerInputs peers
+    cdef aio_gauge gauge
     cdef object __weakref__
 
     def __init__(self, Group group not None, Segment memory not None, int rank, list bells,
@@ -133,6 +134,13 @@ cdef class Board(Pollable):
 
     cdef inline char* next_stage(self) noexcept:
         return aio_board_stage(self.shared, self.rank, self.step + 1)
+
+    cdef void stage(self, size_t place, Operand source, size_t offset, size_t length) noexcept:
+        cdef char* data = source.flat(offset, length) if length >= AIO_GAUGED_BYTES else NULL
+        if data == NULL:
+            source.read(offset, self.next_stage() + place, length)
+        else:
+            aio_copy_for_peer(&self.gauge, self.next_stage() + place, data, length)
 
     cdef inline char* parcel_of(self, int rank, uint64_t step, size_t length) noexcept:
         """Where a payload of `length` lies: beside the step number, if it fits there."""

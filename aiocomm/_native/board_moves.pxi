@@ -68,14 +68,13 @@ cdef class BoardShuffle(BoardOperation):
 
     cdef int stage(self) except -1:
         cdef Board board = self.board
-        cdef size_t length, offset = self.offset()
+        cdef size_t offset = self.offset()
         cdef Py_ssize_t index, count = len(self.outgoing)
         cdef Operand piece
         for index in range(count):
             piece = <Operand>self.outgoing[index]
             if piece is not None and (count == 1 or index != board.rank):
-                length = piece.clip(offset, self.slice)
-                piece.read(offset, board.next_stage() + index * self.slice, length)
+                board.stage(index * self.slice, piece, offset, piece.clip(offset, self.slice))
         return 0
 
     cdef int meanwhile(self) except -1:

@@ -25,7 +25,7 @@ cdef class BoardReduction(BoardOperation):
 
     cdef void stage_slice(self, int rank, size_t offset, size_t length) noexcept:
         if rank != self.board.rank and not self.board.peers.is_direct:
-            self.input.read(offset, self.board.next_stage() + rank * self.slice, length)
+            self.board.stage(rank * self.slice, self.input, offset, length)
 
     cdef void reduce_slice(self, size_t offset, size_t length, size_t to, char* copy) noexcept:
         """Reduce every rank's bytes at `offset` into the target at `to`."""

@@ -2,10 +2,12 @@
  * when the destination lies just past the source within a page, as a NumPy array (16 bytes into
  * its page) does with a ring (page-aligned). A plain vector loop has no such case. */
 #include "copy.h"
+#include "system.h"
+
+#define COPIES_PER_PROBE 64
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#include <stdint.h>
 
 /* The other core has usually just read these lines, and taking them back is the slow part. Never
  * past the end, where that core may be reading now. */
@@ -49,4 +51,21 @@ void aio_copy_bulk(char *to, const char *from, size_t length, int past_cache) {
 #endif
     (void)past_cache;
     memcpy(to, from, length);
+}
+
+void aio_copy_for_peer(aio_gauge *gauge, char *to, const char *from, size_t length) {
+    int is_probe = ++gauge->copies % COPIES_PER_PROBE == 0;
+    int past_cache = gauge->past_cache ^ is_probe;
+    uint64_t started = aio_now();
+    aio_copy_bulk(to, from, length, past_cache);
+    uint32_t cost = (uint32_t)((aio_now() - started) * 1000 / length);
+    if (!is_probe) {
+        /* The lesser of two, since one may have been interrupted. */
+        gauge->cost[past_cache] = cost < gauge->previous ? cost : gauge->previous;
+        gauge->previous = cost;
+        return;
+    }
+    gauge->cost[past_cache] = cost;
+    /* Writing past the cache also slows the reader, so it must win clearly. */
+    gauge->past_cache = 3 * (uint64_t)gauge->cost[1] < 2 * (uint64_t)gauge->cost[0];
 }

@@ -3,6 +3,7 @@
 #define AIOCOMM_COPY_H
 
 #include <stddef.h>
+#include <stdint.h>
 #include <string.h>
 
 /* A destination this large will not stay in the cache, so it is written past it. */
@@ -18,5 +19,20 @@ static inline void aio_copy(char *to, const char *from, size_t length, size_t to
     else if (length)
         memcpy(to, from, length);
 }
+
+/* What it has lately cost to write memory that another core reads, in picoseconds a byte.
+ *
+ * Between cores that share a cache, writing through it is fastest. Between cores that do not,
+ * writing past it is up to three times faster. A virtual machine's cores move, so it is measured.
+ */
+typedef struct {
+    uint32_t cost[2]; /* by past_cache */
+    uint32_t previous, copies;
+    int past_cache;
+} aio_gauge;
+
+#define AIO_GAUGED_BYTES ((size_t)16 << 10)
+
+void aio_copy_for_peer(aio_gauge *gauge, char *to, const char *from, size_t length);
 
 #endif

@@ -220,7 +220,12 @@ cdef int swap_start(array, size_t nbytes) except -1:
     return 0
 
 
+cdef object ZERO = 0
+
+
 cdef inline uint64_t parse_bits(value, str name) except? 0xFFFFFFFFFFFFFFFFULL:
+    if value is ZERO:
+        return 0
     try:
         if not PyLong_CheckExact(value):
             value = PyNumber_Index(value)

@@ -25,6 +25,7 @@ cdef class RingLink(Link):
 
     cdef Segment memory
     cdef aio_ring outgoing, incoming
+    cdef aio_gauge gauge
     cdef object doorbell
     cdef int descriptor
     cdef size_t wanted  # the length of the frame that found no room
@@ -81,7 +82,7 @@ cdef class RingLink(Link):
         if not aio_ring_has_room(&self.outgoing, length):
             self.wanted = length
             return NO_RESOURCE
-        aio_gather(payload, aio_ring_payload(&self.outgoing, length), length)
+        aio_gather_for_peer(&self.gauge, payload, aio_ring_payload(&self.outgoing, length), length)
         if aio_ring_publish(&self.outgoing, header, length):
             self.ring()
         return OK

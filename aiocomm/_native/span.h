@@ -158,4 +158,14 @@ static inline size_t aio_adjacent(const aio_cursor *cursor, size_t offset, const
     return span->nbytes - within;
 }
 
+/* aio_gather, into memory that another process is about to read. */
+static inline void aio_gather_for_peer(aio_gauge *gauge, const aio_cursor *cursor, char *to,
+                                       size_t length) {
+    const char *from;
+    if (length >= AIO_GAUGED_BYTES && aio_adjacent(cursor, cursor->offset, &from) >= length)
+        aio_copy_for_peer(gauge, to, from, length);
+    else
+        aio_gather(cursor, to, length);
+}
+
 #endif

@@ -33,6 +33,10 @@ cdef extern from "system.h" nogil:
     void aio_fence()
 
 cdef extern from "copy.h" nogil:
+    enum: AIO_GAUGED_BYTES
+    ctypedef struct aio_gauge:
+        pass
+    void aio_copy_for_peer(aio_gauge* gauge, char* to, const char* source, size_t length)
     void aio_copy(char* to, const char* source, size_t length, size_t total)
 
 cdef extern from "span.h" nogil:
@@ -54,6 +58,7 @@ cdef extern from "span.h" nogil:
     void aio_span_bounds(const aio_span* span, size_t* low, size_t* high)
     const aio_span* aio_span_at(const aio_cursor* cursor, size_t offset)
     void aio_gather(const aio_cursor* cursor, char* to, size_t length)
+    void aio_gather_for_peer(aio_gauge* gauge, const aio_cursor* cursor, char* to, size_t length)
     size_t aio_adjacent(const aio_cursor* cursor, size_t offset, const char** at)
 
 cdef extern from "ring.h" nogil:
