@@ -13,7 +13,7 @@
 #include <string.h>
 
 #define AIO_BOARD_MAX_RANKS 248
-#define AIO_BOARD_STAGE ((size_t)256 << 10)
+#define AIO_BOARD_STAGE ((size_t)1 << 20)
 #define AIO_BOARD_INLINE 24
 
 typedef struct {

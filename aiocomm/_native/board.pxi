@@ -107,7 +107,7 @@ cdef class Board(Pollable):
         self.size = len(bells)
         self.bells = bells
         self.peers = PeerInputs(self.size, slab_at, map_slab)
-        self.spare = new_block(AIO_BOARD_STAGE)
+        self.spare = new_block(REDUCTION_CHUNK)
         self.engine.loop.add_reader(bells[rank], self.on_bell)
 
     def close(self):
@@ -263,7 +263,7 @@ cdef class Board(Pollable):
         operation.parts = parts
         operation.target = target
         operation.divisor = divisor
-        operation.slice = widest_slice(self.size)
+        operation.slice = reduction_slice(self)
         operation.rounds = max(1, round_up(parts[0][1], operation.slice) // operation.slice)
         return self.start(operation)
 

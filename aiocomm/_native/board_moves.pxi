@@ -2,7 +2,8 @@
 
 cdef enum:
     SHORT_SLICE = 16 * KiB
-    LONG_SLICE = 128 * KiB
+    LONGEST_ONE_WAY_SLICE = 128 * KiB
+    LONG_SLICE = 512 * KiB
     STEPS_TO_FILL_PIPELINE = 8
     RIDING_PARCEL = 8 * KiB
 
@@ -55,7 +56,7 @@ cdef class BoardShuffle(BoardOperation):
         if one_way:
             # Several steps even for a middling size, so that writing one overlaps reading the last.
             slice = round_up(longest // STEPS_TO_FILL_PIPELINE, ALIGNMENT)
-            slice = min(max(slice, <size_t>SHORT_SLICE), <size_t>LONG_SLICE)
+            slice = min(max(slice, <size_t>SHORT_SLICE), <size_t>LONGEST_ONE_WAY_SLICE)
         self.slice = min(slice, widest_slice(len(outgoing)))
         self.rounds = self.first_round + max(1, (longest + self.slice - 1) // self.slice)
         return 0

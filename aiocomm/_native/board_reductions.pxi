@@ -2,6 +2,11 @@
 
 cdef enum:
     ONE_STEP_BYTES = 16 * KiB  # over all ranks: up to this, each rank reduces everything itself
+    REDUCTION_CHUNK = 256 * KiB
+
+
+cdef inline size_t reduction_slice(Board board) noexcept:
+    return REDUCTION_CHUNK // board.size // ALIGNMENT * ALIGNMENT
 
 
 cdef class BoardReduction(BoardOperation):
@@ -145,7 +150,7 @@ cdef BoardAllreduce new_board_allreduce(Board board, Reduction reduction, Operan
     operation.divisor = divisor
     operation.rounds = 1
     if source.nbytes * board.size > ONE_STEP_BYTES:
-        operation.slice = min(round_up(share, ALIGNMENT), widest_slice(board.size))
+        operation.slice = min(round_up(share, ALIGNMENT), reduction_slice(board))
         operation.rounds += (share + operation.slice - 1) // operation.slice
     return operation
 
