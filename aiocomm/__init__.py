@@ -30,11 +30,13 @@ from aiocomm.errors import (
 )
 from aiocomm.launch.spawning import spawn
 from aiocomm.messages import ANY, Message, Status
+from aiocomm.tls import TLS
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ANY",
+    "TLS",
     "AbortedError",
     "AccessError",
     "Address",

@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import enum
 import socket
+import ssl
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, TypeAlias, TypeVar, final
@@ -189,6 +190,11 @@ class SocketLink(Link):
         self, transport: str, socket: socket.socket, segment_size: int, in_process: bool
     ) -> None: ...
     def end_after_reading(self, error: OSError) -> None: ...
+
+class TlsSocketLink(SocketLink):
+    def use_session(
+        self, cipher: ssl.SSLObject, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO
+    ) -> None: ...
 
 def ring_memory_size(segment_size: int) -> int: ...
 

@@ -3,7 +3,7 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.buffer cimport PyBuffer_FillInfo, PyObject_CheckBuffer
+from cpython.buffer cimport PyBUF_READ, PyBUF_WRITE, PyBuffer_FillInfo, PyObject_CheckBuffer
 from cpython.bytes cimport (
     PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_FromStringAndSize, PyBytes_GET_SIZE,
 )
@@ -11,7 +11,9 @@ from cpython.contextvars cimport PyContext_Copy, PyContext_Enter, PyContext_Exit
 from cpython.list cimport PyList_GET_SIZE
 from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from cpython.memoryview cimport (
+    PyMemoryView_FromMemory, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER,
+)
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.pyport cimport PY_SSIZE_T_MAX
@@ -38,6 +40,7 @@ import functools
 import logging
 import math
 import os
+import ssl
 import time
 import traceback
 import types
@@ -75,6 +78,7 @@ include "_native/engine.pxi"
 include "_native/link.pxi"
 include "_native/ring_link.pxi"
 include "_native/socket_link.pxi"
+include "_native/tls_link.pxi"
 
 include "_native/credit.pxi"
 include "_native/matching.pxi"

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from aiocomm.address import split_host_port
 from aiocomm.errors import ConfigError
+from aiocomm.tls import TLS
 from aiocomm.units import format_seconds, format_size, parse_seconds, parse_size
 
 Source = Literal["default", "environment", "keyword"]
@@ -29,6 +30,8 @@ _PREFIX = "AIOCOMM_"
 _LAUNCHER_VARIABLES = frozenset(
     {"AIOCOMM_RANK", "AIOCOMM_WORLD_SIZE", "AIOCOMM_ADDRESS", "AIOCOMM_LOCAL_RANK"}
 )
+_TLS_FILES = ("AIOCOMM_TLS_CERT", "AIOCOMM_TLS_KEY", "AIOCOMM_TLS_CA")
+_TLS_VARIABLES = (*_TLS_FILES, "AIOCOMM_TLS_SERVER_NAME", "AIOCOMM_TLS_PASSWORD")
 _FLAGS = dict.fromkeys(("yes", "y", "true", "on", "1"), True) | dict.fromkeys(
     ("no", "n", "false", "off", "0"), False
 )
@@ -82,6 +85,15 @@ def _read_token(value: object) -> bytes:
     if not value:
         raise ConfigError("it is empty. Give a secret, or leave the option unset.")
     return bytes(value)
+
+
+def _read_tls(value: object) -> TLS:
+    if not isinstance(value, TLS):
+        raise ConfigError(
+            f"it must be aiocomm.TLS(cert, key, ca), not {type(value).__name__}. "
+            f"In the environment, set {', '.join(_TLS_FILES)}."
+        )
+    return value
 
 
 def _read_advertise(value: object) -> str:
@@ -157,6 +169,7 @@ def _deadline(least: float = 0.0) -> _Kind:
 _FLAG = _Kind(_read_flag, lambda value: "yes" if value else "no")
 # No word spells None here: text must never turn authentication off.
 _TOKEN = _optional(_Kind(_read_token, lambda _: "<redacted>"), words=())
+_TLS = _optional(_Kind(_read_tls), words=())
 _CAPABILITY_SET = _Kind(_read_capabilities, lambda names: ", ".join(sorted(names)) or "none")
 
 
@@ -178,6 +191,7 @@ class Options:
 
     shared_memory: bool = _option(True, _FLAG)
     token: bytes | None = _option(None, _TOKEN)
+    tls: TLS | None = _option(None, _TLS)  # noqa: RUF009 (a TLS is immutable)
     insecure: bool = _option(False, _FLAG)
     advertise: str | None = _option(None, _optional(_Kind(_read_advertise)))
     timeout: float | None = _option(300.0, _deadline())
@@ -223,6 +237,8 @@ class Options:
             if name not in values:
                 values[name] = _read(name, text, variable=_PREFIX + name.upper())
                 sources[name] = "environment"
+        if "tls" not in values and (tls := _tls_from_environment()):
+            values["tls"], sources["tls"] = tls, "environment"
         return cls(**values, _sources=sources)
 
     def get(self, name: str) -> Any:
@@ -272,15 +288,29 @@ def _read(name: str, value: object, variable: str | None = None) -> object:
         raise ConfigError(f"Bad value for {label}: {error}") from None
 
 
+def _tls_from_environment() -> TLS | None:
+    cert, key, ca, server_name, password = map(os.environ.get, _TLS_VARIABLES)
+    if cert and key and ca:
+        return TLS(cert, key, ca, server_name=server_name or None, password=password or None)
+    # Blank paths count as set: they are more likely a mistake than a wish for plaintext.
+    if server_name or password or (cert, key, ca) != (None, None, None):
+        missing = ", ".join(name for name in _TLS_FILES if not os.environ.get(name))
+        raise ConfigError(
+            f"TLS is half configured: set {missing} too, or unset every AIOCOMM_TLS_ variable."
+        )
+    return None
+
+
 def _environment() -> dict[str, str]:
     """The text that the environment gives, by option name."""
     found = {}
+    read_elsewhere = (*_LAUNCHER_VARIABLES, *_TLS_VARIABLES)
     for variable in list(os.environ):
-        if not variable.startswith(_PREFIX) or variable in _LAUNCHER_VARIABLES:
+        if not variable.startswith(_PREFIX) or variable in read_elsewhere:
             continue
         name, text = _VARIABLES.get(variable), os.environ.get(variable, "")
         if name is None:
-            known = [other.removeprefix(_PREFIX) for other in (*_VARIABLES, *_LAUNCHER_VARIABLES)]
+            known = [other.removeprefix(_PREFIX) for other in (*_VARIABLES, *read_elsewhere)]
             nearest = _PREFIX + _nearest(variable.removeprefix(_PREFIX).upper(), known)
             warnings.warn(
                 f"Ignoring unknown variable {variable}. The nearest is {nearest}.",

@@ -80,4 +80,4 @@ class ProtocolError(AiocommError, ConnectionError):
 
 
 class AuthenticationError(AiocommError, ConnectionError):
-    """One side did not prove that it holds the token."""
+    """One side did not prove that it holds the token, or a certificate that the other trusts."""

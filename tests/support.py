@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
+
+import trustme
 
 import aiocomm
 
@@ -77,6 +81,29 @@ async def peer_process(body, *, prefix=(), **constants):
             yield PeerProcess(process)
         finally:
             process.kill()
+
+
+def certificates(directory):
+    """A new authority, as a function `issue(*names)` that returns an `aiocomm.TLS`.
+
+    Without names, the certificate is for 127.0.0.1 and localhost. `trusting` is a `TLS` whose ca
+    to use in place of this one, and other keywords go to trustme's `issue_cert`.
+    """
+    folder, serials = Path(tempfile.mkdtemp(dir=directory)), itertools.count()
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+
+    def issue(*names, server_name=None, trusting=None, **details):
+        if not names:  # trustme wants one, and an email address names no host
+            names = ["a@example.org"] if "common_name" in details else ["127.0.0.1", "localhost"]
+        leaf, stem = authority.issue_cert(*names, **details), folder / str(next(serials))
+        cert, key = stem.with_suffix(".pem"), stem.with_suffix(".key")
+        leaf.cert_chain_pems[0].write_to_path(cert)
+        leaf.private_key_pem.write_to_path(key)
+        ca = trusting.ca if trusting else folder / "ca.pem"
+        return aiocomm.TLS(cert, key, ca, server_name=server_name)
+
+    return issue
 
 
 async def readable(descriptor):

@@ -165,5 +165,5 @@ def test_options_are_values():
 
 def test_described_values_read_back():
     options = Options.load({"segment_size": 1501, "capabilities": (), "timeout": None})
-    text = {row.name: row.value for row in options.describe() if row.name != "token"}
+    text = {row.name: row.value for row in options.describe() if row.name not in ("token", "tls")}
     assert Options.load(text) == options

@@ -130,7 +130,7 @@ cdef class SocketLink(Link):
         self.unsent[0] = iovec(self.staged, sizeof(Header) + copied)
         self.unsent[1] = iovec(<void*>borrowed, header.length - copied)
         self.write()
-        if self.unsent[0].iov_len == 0 and self.unsent[1].iov_len == 0:
+        if self.all_written():
             self.forget_unsent()
             return OK
         self.watch_room(not self.write_failed)
@@ -138,6 +138,9 @@ cdef class SocketLink(Link):
 
     cdef bint takes_at_once(self, uint64_t size) noexcept:
         return size <= MAX_DATA_FRAME and self.staged == NULL
+
+    cdef bint all_written(self) noexcept:
+        return self.unsent[0].iov_len == 0 and self.unsent[1].iov_len == 0
 
     cdef bint write(self) except -1:
         cdef msghdr message
@@ -154,11 +157,7 @@ cdef class SocketLink(Link):
             message.msg_iovlen = 2
             count = sendmsg(self.descriptor, &message, flags)
         if count < 0:
-            if errno != EAGAIN and errno != EINTR:
-                # Reading goes on: it delivers what did arrive, and then reports the end.
-                self.note_end(errno)
-                self.write_failed = True
-                shutdown(self.descriptor, SHUT_RDWR)
+            self.note_write_error(errno)
             return False
         self.engine.spend(EFFORT_OF_SYSTEM_CALL)
         for index in range(2):
@@ -168,12 +167,20 @@ cdef class SocketLink(Link):
             count -= part
         return True
 
+    cdef int note_write_error(self, int code) except -1:
+        if code != EAGAIN and code != EINTR:
+            # Reading goes on: it delivers what did arrive, and then reports the end.
+            self.note_end(code)
+            self.write_failed = True
+            shutdown(self.descriptor, SHUT_RDWR)
+        return 0
+
     cdef bint write_rest(self) except -1:
         cdef Send owner = self.owner
         if self.write_failed or not self.write():
             self.watch_room(not self.write_failed)
             return False
-        if self.unsent[0].iov_len == 0 and self.unsent[1].iov_len == 0:
+        if self.all_written():
             self.forget_unsent()
             if owner is not None:
                 owner.frame_left()
@@ -293,15 +300,9 @@ cdef class SocketLink(Link):
             arrival = None
             room = self.make_room()
             destination = self.inbox + self.inbox_end
-        cdef ssize_t count = socket_recv(self.descriptor, destination, room, MSG_DONTWAIT)
-        if count < 0 and (errno == EAGAIN or errno == EINTR):
-            self.signalled = self.emptying = False
-            return False
-        if count <= 0:
-            if count < 0:
-                self.note_end(errno)
-            self.fail(self.end_cause or peer_ended())
-            return True
+        cdef ssize_t count = self.read_some(destination, room)
+        if count == 0:
+            return self.broken
         drained[0] = <size_t>count < room
         if arrival is None:
             self.inbox_end += count
@@ -310,6 +311,19 @@ cdef class SocketLink(Link):
             arrival.landed(count)
         self.engine.spend(EFFORT_OF_SYSTEM_CALL + count)
         return True
+
+    cdef ssize_t read_some(self, char* destination, size_t room) except -1:
+        """Returns 0 if nothing is there yet, or if the link has failed."""
+        cdef ssize_t count = socket_recv(self.descriptor, destination, room, MSG_DONTWAIT)
+        if count > 0:
+            return count
+        if count < 0 and (errno == EAGAIN or errno == EINTR):
+            self.signalled = self.emptying = False
+            return 0
+        if count < 0:
+            self.note_end(errno)
+        self.fail(self.end_cause or peer_ended())
+        return 0
 
     cdef size_t make_room(self) except 0:
         cdef size_t held = self.inbox_end - self.inbox_start

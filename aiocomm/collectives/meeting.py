@@ -24,6 +24,7 @@ from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.handshake import quote_reason
 from aiocomm.core.worker import Worker
 from aiocomm.errors import ConfigError, PeerFailedError, ProtocolError
+from aiocomm.tls import TLS
 from aiocomm.transports import sockets
 
 MAX_WORLD_SIZE = 1 << 20
@@ -32,6 +33,7 @@ _LINGER_SECONDS = 300.0  # a failed meeting tells ranks that come later why
 _HOST_LINGER_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0
 _NAMED_RANKS = 16
+_TLS_MARK = "tls-"  # starts the secret of a meeting that is held over TLS
 
 
 class Card(NamedTuple):
@@ -59,22 +61,23 @@ class Venue:
         return cls(address, secret or None)
 
 
-def unique_id(host: str = "127.0.0.1") -> str:
+def unique_id(host: str = "127.0.0.1", *, tls: TLS | None = None) -> str:
     """Start a meeting at `host`, and return the text that its ranks pass as their `address`.
 
     A daemon thread serves it once, so the caller needs no event loop and need not be a rank. The
-    text holds a secret: whoever has it can join.
+    text holds a secret: whoever has it can join. Beyond loopback, ranks that use TLS meet only
+    over TLS, which comes from `tls` or else from the environment.
     """
-    return open_meetings(host, just_one=True)
+    return open_meetings(host, just_one=True, tls=tls or Options.load({}).tls)
 
 
-def open_meetings(host: str = "127.0.0.1", just_one: bool = False) -> str:
+def open_meetings(host: str = "127.0.0.1", just_one: bool = False, tls: TLS | None = None) -> str:
     try:
         targets = sockets.resolve_blocking(Address(host, 0).host, 0)
     except socket.gaierror as error:
         raise ConfigError(f"cannot listen on {host!r}: {error.strerror}") from None
-    secret = secrets.token_hex(16)
-    worker = _meeting_worker(token=secret, advertise=None)
+    secret = (_TLS_MARK if tls else "") + secrets.token_hex(16)
+    worker = _meeting_worker(secret, tls, advertise=None)
     listener = sockets.bind(min(targets, key=lambda target: target.family != socket.AF_INET))
     bound, port = listener.getsockname()[:2]
     address = Address(socket.gethostname() if _is_wildcard(bound) else host, port)
@@ -110,10 +113,9 @@ def machine_key() -> str:
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
 
 
-def _meeting_worker(**options: Any) -> Worker:
-    return Worker(
-        shared_memory=False, spin=0, capabilities="all", max_message_bytes="1GiB", **options
-    )
+def _meeting_worker(token: str | bytes | None, tls: TLS | None, **options: Any) -> Worker:
+    options |= {"shared_memory": False, "spin": 0, "capabilities": "all"}
+    return Worker(token=token, tls=tls, max_message_bytes="1GiB", **options)
 
 
 def _is_wildcard(host: str) -> bool:
@@ -206,7 +208,7 @@ async def _host(worker: Worker, just_one: bool, linger: float | None) -> None:
 @contextlib.asynccontextmanager
 async def _hosting(address: Address, options: Options) -> AsyncIterator[None]:
     """Rank 0 serves the meeting on its own loop."""
-    worker = _meeting_worker(token=options.token, insecure=options.insecure, advertise=None)
+    worker = _meeting_worker(options.token, options.tls, insecure=options.insecure, advertise=None)
     try:
         await worker.listen(address.host, address.port)
         hosting = asyncio.create_task(_host(worker, True, options.timeout))
@@ -229,8 +231,7 @@ async def meet(
 ) -> list[Card]:
     """Make `worker` listen where the others can reach it, and return every rank's card."""
     options = worker._options
-    token = venue.secret.encode() if venue.secret else options.token
-    attend = functools.partial(_attend, worker, venue.address, token, rank, world_size, make_card)
+    attend = functools.partial(_attend, worker, venue, rank, world_size, make_card)
     if rank != 0 or venue.secret:
         return await attend(options.timeout)
     async with contextlib.AsyncExitStack() as stack:
@@ -246,10 +247,23 @@ async def meet(
     raise AssertionError("unreachable")
 
 
+async def _tls_for(venue: Venue, tls: TLS | None) -> TLS | None:
+    """A launcher has no certificate, so on loopback its own secret may guard its meeting."""
+    if tls is None or venue.secret is None or venue.secret.startswith(_TLS_MARK):
+        return tls
+    with contextlib.suppress(socket.gaierror):
+        targets = await sockets.resolve(venue.address.host, venue.address.port)
+        if all(sockets.is_loopback(target.address[0]) for target in targets):
+            return None
+    raise ConfigError(
+        f"this rank uses TLS and the meeting at {venue.address.authority} does not; "
+        "pass tls=... to unique_id() too"
+    )
+
+
 async def _attend(
     worker: Worker,
-    address: Address,
-    token: bytes | None,
+    venue: Venue,
     rank: int,
     world_size: int,
     make_card: Callable[[Address], Card],
@@ -257,7 +271,10 @@ async def _attend(
 ) -> list[Card]:
     loop = asyncio.get_running_loop()
     started = loop.time()
-    async with _meeting_worker(token=token, peer_timeout=worker._options.peer_timeout) as guest:
+    address = venue.address
+    token = venue.secret.encode() if venue.secret else worker._options.token
+    tls = await _tls_for(venue, worker._options.tls)
+    async with _meeting_worker(token, tls, peer_timeout=worker._options.peer_timeout) as guest:
         endpoint, dial = guest._dial(address, timeout)
         host = "the meeting" if token != worker._options.token or rank == 0 else "rank 0's meeting"
         endpoint._channel.peer_name = f"{host} at {address.authority}"

@@ -8,7 +8,6 @@ import logging
 import socket
 from dataclasses import dataclass
 
-from aiocomm._fast import Link
 from aiocomm.address import Address
 from aiocomm.core import handshake
 from aiocomm.core.endpoint import Endpoint
@@ -108,11 +107,19 @@ class Dial:
         timeout = self._options.peer_timeout if self._call else None
         return await sockets.connect(last, _SECONDS_PER_TARGET if others else timeout)
 
+    async def _open(self, link: HandshakeLink, **first_message: object) -> None:
+        if self._options.tls is not None:
+            await link.secure(self._options.tls, self._address.host)
+        await link.send(**first_message)
+
     async def _shake_hands(self, link: HandshakeLink) -> None:
         endpoint = self._endpoint
         challenge = Challenge(self._options.token, dialling=True)
-        await link.send(**challenge.hello())
-        challenge.read_hello(await handshake.receive(link))
+        await self._open(link, **challenge.hello())
+        hello = await handshake.receive(link)
+        if hello.optional("tls", bool):
+            raise handshake.tls_mismatch(link.peer_name, has_tls=False)
+        challenge.read_hello(hello)
         call = self._call and [self._address.uid, self._call.caller]
         await link.send(proof=challenge.proof(), call=call, **handshake.introduce(endpoint))
         introduction = await handshake.receive(link)
@@ -120,7 +127,7 @@ class Dial:
         if introduction.optional("refused", str) is not None:
             return await self._on_refusal(introduction)
         challenge.check(introduction)
-        agreement = handshake.read_introduction(endpoint, introduction)
+        agreement = handshake.read_introduction(endpoint, link, introduction)
         credit = endpoint._open_window()
         reasons = []
         for transport in self._worker._transports:
@@ -151,24 +158,24 @@ class Dial:
             watch = undo.enter_context(contextlib.closing(tcp.Watch()))
             target = sockets.Target(link.socket.family, link.socket.getpeername())
             if not sockets.is_loopback(target.address[0]):
-                watch.adopt(await self._connect_watch(target, key))
+                await self._connect_watch(watch, target, key)
             await link.send(choice="tcp", credit=credit, reason=self._endpoint._fallback_reason)
             answer = await handshake.receive(link)
             if (declined := answer.optional("declined", str)) is not None:
                 raise NotSupportedError(f"{link.peer_name}: {handshake.quote_reason(declined)}")
             their_credit = handshake.read_credit(answer)
             undo.pop_all()
-        chosen: Link = tcp.TcpLink(
-            link.take_socket(), agreement.segment_size, watch, agreement.in_process
-        )
+        chosen = tcp.take_over(link, agreement.segment_size, watch, agreement.in_process)
         self._endpoint._establish(chosen, their_credit)
 
-    async def _connect_watch(self, target: sockets.Target, key: bytes) -> socket.socket:
+    async def _connect_watch(self, watch: tcp.Watch, target: sockets.Target, key: bytes) -> None:
         link = HandshakeLink(await sockets.connect(target), self._endpoint._channel.peer_name)
         try:
             tcp.configure(link.socket, self._options.peer_timeout)
-            await link.send(watch=key)
-            return link.take_socket()
+            await self._open(link, watch=key)
+            watch.adopt(link.take_socket())
+        except ConnectionResetError:
+            pass  # the peer gave up on it while our loop was blocked; the data connection decides
         finally:
             link.destroy()
 

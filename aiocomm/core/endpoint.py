@@ -64,7 +64,7 @@ class Endpoint(EndpointBase):
 
     @property
     def transport(self) -> str:
-        """`"shm"` or `"tcp"` once the endpoint is ready, and `"wireup"` before."""
+        """`"shm"`, `"tcp"` or `"tls"` once the endpoint is ready, and `"wireup"` before."""
         return self._channel.link.transport
 
     @property

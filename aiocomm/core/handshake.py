@@ -51,6 +51,13 @@ async def receive(link: HandshakeLink) -> Fields:
     return Fields(await link.receive(), link.peer_name)
 
 
+def tls_mismatch(peer_name: str, has_tls: bool) -> AuthenticationError:
+    who = "asks for TLS, and this side has none"
+    if has_tls:
+        who = "does not speak TLS, and this side asks for it"
+    return AuthenticationError(f"{peer_name} {who}; give tls to both sides")
+
+
 class Challenge:
     """Each side proves that it holds the token, with an HMAC over both sides' nonces."""
 
@@ -122,7 +129,7 @@ class Agreement:
     in_process: bool
 
 
-def read_introduction(endpoint: Endpoint, introduction: Fields) -> Agreement:
+def read_introduction(endpoint: Endpoint, link: HandshakeLink, introduction: Fields) -> Agreement:
     capabilities = introduction.required("capabilities", list)
     endpoint.peer = Peer(
         uid=introduction.required("uid", int),
@@ -130,6 +137,7 @@ def read_introduction(endpoint: Endpoint, introduction: Fields) -> Agreement:
         connection_id=introduction.optional("connection_id", int),
         device_version=introduction.optional("device_version", int) or 0,
         capabilities=frozenset(name for name in capabilities if isinstance(name, str)),
+        certificate_names=link.session.certificate_names() if link.session else (),
     )
     segment_size = introduction.required("segment_size", int)
     if segment_size < _SMALLEST_SEGMENT:

@@ -125,6 +125,7 @@ class Listener:
 
     async def _admit(self, link: HandshakeLink) -> bool:
         """Returns whether an endpoint has taken over `link`."""
+        await self._secure(link)
         hello = await handshake.receive(link)
         if (key := hello.optional("watch", bytes)) is not None:
             if watch := self._watches.pop(key, None):
@@ -152,6 +153,14 @@ class Listener:
         )
         return True
 
+    async def _secure(self, link: HandshakeLink) -> None:
+        tls = self._worker._options.tls
+        if await link.opens_with_tls() != (tls is not None):
+            await link.send(tls=tls is not None)  # in plaintext, which tells either kind of caller
+            raise handshake.tls_mismatch(link.peer_name, has_tls=tls is not None)
+        if tls is not None:
+            await link.secure(tls)
+
     def _endpoint_for(self, link: HandshakeLink, call: list[object] | None) -> Endpoint:
         match call:
             case None:
@@ -163,7 +172,7 @@ class Listener:
     async def _negotiate(
         self, endpoint: Endpoint, link: HandshakeLink, proof: bytes, introduction: Fields
     ) -> None:
-        agreement = handshake.read_introduction(endpoint, introduction)
+        agreement = handshake.read_introduction(endpoint, link, introduction)
         key = secrets.token_bytes(16)
         watch = self._watches[key] = tcp.Watch(lambda: self._watches.pop(key, None))
         with contextlib.ExitStack() as release_offers, contextlib.ExitStack() as release_watch:
@@ -194,9 +203,7 @@ class Listener:
             if chosen is None:
                 release_watch.pop_all()
                 endpoint._fallback_reason = handshake.quote_reason(choice.optional("reason", str))
-                chosen = tcp.TcpLink(
-                    link.take_socket(), agreement.segment_size, watch, agreement.in_process
-                )
+                chosen = tcp.take_over(link, agreement.segment_size, watch, agreement.in_process)
         if endpoint._channel.job_rank is None:
             self._on_endpoint(endpoint)
         endpoint._establish(chosen, credit)

@@ -14,13 +14,15 @@ class Peer:
     connection_id: int | None = None
     device_version: int = 0
     capabilities: frozenset[str] = frozenset()
+    certificate_names: tuple[str, ...] = ()
+    """With TLS, its certificate's DNS and IP names, or else the common name. These are proven."""
 
 
 @dataclass(frozen=True)
 class EndpointStatistics:
     transport: str
     fallback_reason: str | None
-    """Why the endpoint uses TCP, if it does."""
+    """Why the endpoint uses TCP or TLS, if it does."""
     messages_sent: int
     bytes_sent: int
     messages_received: int

@@ -99,7 +99,7 @@ class Worker(WorkerBase):
     def add_transport(self, transport: Transport) -> None:
         """Try `transport` ahead of shared memory and TCP. Call it before the worker starts."""
         self._check_not_started("transports")
-        if transport.name in ("shm", "tcp", *(added.name for added in self._added_transports)):
+        if transport.name in ("shm", "tcp", "tls", *(each.name for each in self._added_transports)):
             raise ConfigError(f"there is a transport named {transport.name!r} already")
         self._added_transports.append(transport)
 
@@ -109,8 +109,9 @@ class Worker(WorkerBase):
         if started and not engine.is_on_thread():
             return engine.call_on_thread(self.statistics)
         names = [transport.name for transport in self._transports]
+        last_resort = "tls" if self._options.tls else "tcp"
         return WorkerStatistics(
-            transports=tuple(names if self._features else [*names, "tcp"]),
+            transports=tuple(names if self._features else [*names, last_resort]),
             endpoints=len(self._endpoints),
             unaccepted_endpoints=len(self._lobby.waiting),
             handshakes=(len(self._listener.strangers) if self._listener else 0)
@@ -139,12 +140,11 @@ class Worker(WorkerBase):
             raise StateError(f"the worker listens at {self._address} already")
         # A name's IPv6 address often comes first even where IPv6 is switched off.
         target = min(targets, key=lambda target: target.family != socket.AF_INET)
-        if not (
-            sockets.is_loopback(target.address[0]) or self._options.token or self._options.insecure
-        ):
+        may_go_beyond = self._options.token or self._options.tls or self._options.insecure
+        if not (may_go_beyond or sockets.is_loopback(target.address[0])):
             raise ConfigError(
                 f"anyone who can reach {host} could talk to this worker; "
-                "pass token=... on both sides, or insecure=True if you trust the network"
+                "pass token=... or tls=... on both sides, or insecure=True if you trust the network"
             )
         return self._listen_on(sockets.bind(target), wanted.host)
 

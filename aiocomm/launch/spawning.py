@@ -107,7 +107,7 @@ def _memory_file() -> IO[bytes]:
 async def _meeting() -> AsyncIterator[str]:
     """Like `unique_id()`, but on this loop, so that it ends with the job however that ends."""
     secret = secrets.token_hex(16)
-    async with _meeting_worker(token=secret, advertise=None) as worker:
+    async with _meeting_worker(secret, tls=None, advertise=None) as worker:
         address = await worker.listen()
         hosting = asyncio.create_task(_host(worker, just_one=True, linger=math.inf))
         try:

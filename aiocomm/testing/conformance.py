@@ -7,7 +7,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, Protocol
 
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.errors import DiscardedError, EndpointClosedError, PeerFailedError
@@ -15,7 +15,12 @@ from aiocomm.testing.leaks import no_leaks
 from aiocomm.testing.pairs import endpoint_pair
 from aiocomm.transports import Transport
 
-Check = Callable[[str | Transport], Coroutine[Any, Any, None]]
+
+class Check(Protocol):
+    def __call__(self, transport: str | Transport, **options: Any) -> Coroutine[Any, Any, None]:
+        """`options` go to both workers."""
+
+
 _Scenario = Callable[[Endpoint, Endpoint], Awaitable[None]]
 
 CONFORMANCE_CHECKS: list[Check] = []
@@ -24,13 +29,13 @@ _DEADLINE_SECONDS = 60
 _LARGE = 6 << 20  # more than a link is likely to take at once, and than a peer's first credit
 
 
-def _check(**options: Any) -> Callable[[_Scenario], _Scenario]:
+def _check(**needed: Any) -> Callable[[_Scenario], _Scenario]:
     def register(scenario: _Scenario) -> _Scenario:
         @functools.wraps(scenario)
-        async def check(transport: str | Transport) -> None:
+        async def check(transport: str | Transport, **options: Any) -> None:
             with no_leaks():
                 async with asyncio.timeout(_DEADLINE_SECONDS):
-                    async with endpoint_pair(transport, **options) as (client, server):
+                    async with endpoint_pair(transport, **options | needed) as (client, server):
                         await scenario(client, server)
 
         CONFORMANCE_CHECKS.append(check)

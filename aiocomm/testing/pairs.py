@@ -21,7 +21,10 @@ class Pair(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def endpoint_pair(transport: str | Transport = "shm", **options: Any) -> AsyncIterator[Pair]:
-    """Connect two new workers over `"shm"`, `"tcp"` or a transport of yours, on this loop."""
+    """Connect two new workers over `"shm"`, `"tcp"`, `"tls"` or a transport of yours.
+
+    `"tls"` needs the `tls` option, with a certificate for 127.0.0.1.
+    """
     name = transport if isinstance(transport, str) else transport.name
     listening, dialling = (Worker(shared_memory=name == "shm", **options) for _ in range(2))
     if not isinstance(transport, str):

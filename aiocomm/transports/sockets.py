@@ -104,6 +104,27 @@ async def writable(sock: socket.socket, timeout: float | None = None) -> bool:
     return await _wait(sock, loop.add_writer, loop.remove_writer, timeout)
 
 
+async def send_all(sock: socket.socket, data: bytes) -> None:
+    while data:
+        try:
+            data = data[sock.send(data, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            await writable(sock)
+
+
+async def receive(sock: socket.socket, size: int, flags: int = 0) -> bytes:
+    """From 1 to `size` bytes. The end of the connection raises `ConnectionResetError`."""
+    while True:
+        try:
+            data = sock.recv(size, flags)
+        except BlockingIOError:
+            await readable(sock)
+            continue
+        if not data:
+            raise ConnectionResetError("the connection ended")
+        return data
+
+
 async def connect(target: Target, timeout: float | None = None) -> socket.socket:
     sock = new_socket(target.family)
     try:

@@ -11,7 +11,8 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from aiocomm._fast import SocketLink
+from aiocomm._fast import SocketLink, TlsSocketLink
+from aiocomm.transports.wireup import HandshakeLink
 
 _MAX_KEEPALIVE_SECONDS = 32767
 _MAX_PROBES = 127
@@ -68,12 +69,25 @@ class Watch:
 
 class TcpLink(SocketLink):
     def __init__(
-        self, sock: socket.socket, segment_size: int, watch: Watch, in_process: bool
+        self, name: str, sock: socket.socket, segment_size: int, watch: Watch, in_process: bool
     ) -> None:
-        super().__init__("tcp", sock, segment_size, in_process)
+        super().__init__(name, sock, segment_size, in_process)
         self._watch = watch
         watch.on_silence = self.end_after_reading
 
     def destroy(self) -> None:
         self._watch.close()
         super().destroy()
+
+
+class TlsLink(TcpLink, TlsSocketLink):
+    pass
+
+
+def take_over(link: HandshakeLink, segment_size: int, watch: Watch, in_process: bool) -> TcpLink:
+    """The link that carries frames on the handshake's connection, in its session if it has one."""
+    if link.session is None:
+        return TcpLink("tcp", link.take_socket(), segment_size, watch, in_process)
+    secured = TlsLink("tls", link.take_socket(), segment_size, watch, in_process)
+    secured.use_session(link.session.cipher, link.session.incoming, link.session.outgoing)
+    return secured

@@ -10,7 +10,8 @@ import msgpack
 
 from aiocomm._fast import Link, LinkStatus
 from aiocomm.errors import ProtocolError
-from aiocomm.transports import sockets
+from aiocomm.tls import TLS
+from aiocomm.transports import sockets, tls
 
 MAX_HANDSHAKE_BYTES = 16 * 1024
 
@@ -46,7 +47,17 @@ class HandshakeLink(Link):
         super().__init__("handshake", MAX_HANDSHAKE_BYTES)
         self.socket = sock
         self.peer_name = peer_name
+        self.session: tls.Session | None = None
         self._owns_socket = True
+
+    async def opens_with_tls(self) -> bool:
+        """Whether the dialler's first byte, which stays unread, starts a TLS session."""
+        return await sockets.receive(self.socket, 1, socket.MSG_PEEK) == tls.FIRST_BYTE
+
+    async def secure(self, settings: TLS, dialled: str | None = None) -> None:
+        """Carry everything from here on in TLS. The dialling side says which host it dialled."""
+        self.session = tls.Session(settings, self.socket, self.peer_name, dialled)
+        await self.session.start()
 
     def take_socket(self) -> socket.socket:
         self._owns_socket = False
@@ -60,11 +71,7 @@ class HandshakeLink(Link):
     async def send(self, **fields: object) -> None:
         body = msgpack.packb(fields)
         data = _MAGIC + _LENGTH.pack(len(body)) + body
-        while data:
-            try:
-                data = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
-            except BlockingIOError:
-                await sockets.writable(self.socket)
+        await (self.session.send(data) if self.session else sockets.send_all(self.socket, data))
 
     async def receive(self) -> dict[Any, Any]:
         """The next map. The end of the connection raises `ConnectionResetError`."""
@@ -88,14 +95,10 @@ class HandshakeLink(Link):
         # Never more than asked for: what follows the handshake belongs to the next link.
         data = b""
         while len(data) < size:
-            try:
-                part = self.socket.recv(size - len(data))
-            except BlockingIOError:
-                await sockets.readable(self.socket)
-                continue
-            if not part:
-                raise ConnectionResetError("the connection ended")
-            data += part
+            if self.session is None:
+                data += await sockets.receive(self.socket, size - len(data))
+            else:
+                data += await self.session.receive(size - len(data))
             if not starting_with.startswith(data[: len(starting_with)]):
                 raise ProtocolError(
                     f"{self.peer_name} does not speak aiocomm's protocol; check the address"
