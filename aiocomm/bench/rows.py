@@ -135,7 +135,7 @@ ROWS = (
         for nbytes in (_MIB, 16 * _MIB)
     ),
     Row(SHARED_ALLREDUCE, _MIB),
-    Row(HANDOVER, 1024 * _MIB),
+    *(Row(HANDOVER, nbytes) for nbytes in (8 * _MIB, 1024 * _MIB)),
     *(Row(work, 8) for work in (PUT, FETCH_ADD, CALL)),
     Row(IDLE, 8),
     *(Row(ALLREDUCE, nbytes, Setup(ranks=4)) for nbytes in (8, _MIB, 64 * _MIB)),
