@@ -234,7 +234,9 @@ cdef class Request:
         if not self.engine.forked:
             self.cancel()
         self.notice()
-        if operation is not None and operation.state == PENDING:
+        if self.engine.stepping is not None:
+            self.awaited = False  # the routine reports its own end, so nothing is left to log
+        elif operation is not None and operation.state == PENDING:
             operation.abandoned = True
         if value is None:
             raise error

@@ -152,9 +152,8 @@ async def test_close_finishes_this_ranks_work_and_waits_for_nobody(placement):
     async with world(3, placement) as (first, second, third):
         x = np.ones(1 << 19)
         sent, total = first.send(x, 1), first.allreduce(x)
-        closed = asyncio.create_task(first.close())
-        totals = await results([total, second.allreduce(x), third.allreduce(x)])
-        await results([closed, sent])
+        requests = [total, second.allreduce(x), third.allreduce(x)]
+        totals = (await results([*requests, sent, first.close()]))[:3]
         assert all((total == 3).all() for total in totals)
         assert np.array_equal(await second.recv(0), x)
         with pytest.raises(StateError, match="closed"):

@@ -78,7 +78,7 @@ async def test_shrink_gives_a_working_communicator_after_an_abort(placement, how
 
 @one_loop
 @every_placement
-async def test_a_collective_cancelled_at_any_point_lets_go_of_its_buffer(placement):
+async def test_a_collective_cancelled_at_any_point_lets_go_of_its_buffer(placement, caplog):
     calls = [
         lambda comm, x: comm.allreduce(x, out=x),
         lambda comm, x: comm.broadcast(root=0, out=x),
@@ -98,6 +98,21 @@ async def test_a_collective_cancelled_at_any_point_lets_go_of_its_buffer(placeme
                         assert was_cancelled
                         assert isinstance(outcome, AbortedError | asyncio.CancelledError), outcome
                 assert (arrays[turn % 3] == -1).all()
+    assert not caplog.text
+
+
+async def test_the_sends_of_an_aborted_collective_are_not_logged_as_failures(transport, caplog):
+    async with world(2, transport) as (root, other):
+        send = root._world._wire.send
+
+        async def wait_for_match():
+            await send(b"a chunk", 1, "matched")
+
+        request = root._group.start(wait_for_match(), "broadcast")
+        await until(lambda: other.worker.statistics().unread_messages)
+        assert request.cancel()
+        await until(lambda: not other.worker.statistics().unread_messages)
+    assert not caplog.text
 
 
 @every_placement
