@@ -120,8 +120,8 @@ def _readable_file(role: str, value: object) -> str:
 
 def _host_name(name: str) -> str:
     try:
-        return Address(name, 0).host
-    except (ConfigError, TypeError):
+        return Address(name, 0).host.encode("idna").decode()  # as the ssl module will
+    except (ValueError, TypeError):
         raise ConfigError(f"server_name must be a host name or IP address, not {name!r}") from None
 
 

@@ -41,6 +41,7 @@ class FaultProxy:
         self.forwarded = 0
         self._target = Address.parse(target)
         self._address: Address | None = None
+        self._recording: bytearray | None = None
         self._delay = 0.0
         self._piece_bytes = _CHUNK_BYTES
         self._cut_at: int | None = None
@@ -76,6 +77,11 @@ class FaultProxy:
         if self._address is None:
             raise StateError("The proxy has no address yet. Enter it with `async with` first.")
         return self._address
+
+    def record(self) -> bytearray:
+        """A buffer that collects what is forwarded from now on, in both directions."""
+        self._recording = bytearray()
+        return self._recording
 
     def delay(self, seconds: float) -> None:
         """Hold whatever arrives from now on for at least this long. 0 ends it."""
@@ -216,6 +222,8 @@ class _Connection:
             await self._until_flowing()
             with contextlib.suppress(BlockingIOError):
                 sent = sink.send(data[: self._proxy._next_piece_bytes()], socket.MSG_NOSIGNAL)
+                if self._proxy._recording is not None:
+                    self._proxy._recording += data[:sent]
                 data = data[sent:]
                 self._proxy._count(sent)
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support import peer_process
+from tests.support import certificates, peer_process
 
 PEER_TIMEOUT = 2
 
@@ -58,9 +58,13 @@ def namespaces():
 
 
 @pytest.mark.usefixtures("namespaces")
-async def test_a_blocked_peer_is_not_dead_and_a_partitioned_one_is():
+async def test_a_blocked_peer_is_not_dead_and_a_partitioned_one_is(tmp_path, monkeypatch):
     on_uvloop = not isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop)
     options = {"token": "secret"} if on_uvloop else {"insecure": True}
+    if on_uvloop:
+        tls = certificates(tmp_path)("10.9.0.1", "10.9.0.2")
+        for name in ("cert", "key", "ca"):
+            monkeypatch.setenv(f"AIOCOMM_TLS_{name.upper()}", getattr(tls, name))
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(prefix, **constants):
