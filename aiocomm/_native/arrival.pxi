@@ -159,6 +159,8 @@ cdef class Arrival(Entry):
         """Forget it. A receive that had matched it must be posted again by the caller."""
         if self.queue is not None:
             self.mailbox.remove(self)
+            if self.mailbox.context.dispatcher is not None:
+                self.mailbox.context.dispatcher.on_drop(self)
         # Once it is whole, its number may belong to another transfer.
         if self.number and not self.is_whole():
             del self.mailbox.channel.arriving[self.number]
@@ -293,6 +295,8 @@ cdef int on_data(Channel channel, Header* header, const char* payload) except -1
 cdef int on_abort(Channel channel, Header* header) except -1:
     cdef Arrival arrival = <Arrival>channel.arriving.get(header.number)
     if arrival is None:
+        if channel.link.takes_attachments:
+            channel.link.take_attachments(header.number)  # they may have come without it
         return 0
     cdef Receive receive = arrival.receive
     arrival.drop()

@@ -3,12 +3,11 @@
 cdef enum:
     CONTEXT_CALLS = 1
     CONTEXT_REPLIES = 2
-    CANCELLATION = 0  # in place of a name's code
 
 
-cpdef uint32_t code_of_name(str name) except 0:
+cpdef uint32_t code_of_name(str name) except? 0:
     """The upper half of a call's tag, by which it waits for its handler without being read."""
-    return zlib.crc32(name.encode("utf-8", "surrogatepass")) or 1
+    return zlib.crc32(name.encode("utf-8", "surrogatepass"))
 
 
 @cython.final
@@ -19,6 +18,7 @@ cdef class Call(Operation):
     cdef Operation send
     cdef Receive reply
     cdef str handler_name
+    cdef bint is_internal
 
     cdef Pollable source(self):
         return self.channel.link
@@ -34,9 +34,14 @@ cdef class Call(Operation):
         if reply.state == PENDING:
             return 0
         self.reply = None
-        if self.send is not None and not self.abandoned:
-            self.send.cancel()  # if the connection is ending, to give the arguments back
+        if self.send is not None and self.send.state == PENDING:  # the connection is ending
+            if self.abandoned:
+                self.send.abandoned = True
+            else:
+                self.send.cancel()  # to give the arguments back
         if reply.state != FINISHED:
+            if self.abandoned and self.channel.closed_here:
+                return self.finish(None)  # only the result is lost, which nobody wanted
             return self.fail(reply.outcome)
         try:
             answer = reply.consume()
@@ -47,11 +52,14 @@ cdef class Call(Operation):
         return self.fail(self.remote_error(answer))
 
     cdef object remote_error(self, answer):
+        peer = self.channel.peer_name
+        if answer is None:
+            return EndpointClosedError(f"{peer} is closing, so it did not run the call")
         if type(answer) is not list or [type(part) for part in answer] != [str] * 3:
             return self.channel.protocol_error("a malformed reply")
         type_name, text, trace = answer
         error = RemoteError(
-            f"the call {self.handler_name!r} to {self.channel.peer_name} raised {type_name}: {text}",
+            f"the call {self.handler_name!r} to {peer} raised {type_name}: {text}",
             type_name, trace,
         )
         if trace:
@@ -65,30 +73,38 @@ cdef class Call(Operation):
         if self.send is not None and self.send.cancel():
             self.reply.cancel()
             self.reply = None
-        elif self.channel.send_error is None and not self.channel.closed_here:
-            send_quietly(self.channel, CONTEXT_CALLS, self.tag, CANCELLATION)
+        else:
+            # Not a message: the calls that wait for a busy handler may have used all the credit.
+            self.channel.send_control(FRAME_CANCEL, 0, self.tag)
         return True
 
 
-cdef Operation send_quietly(Channel channel, uint32_t context, data, uint64_t tag):
-    """Send, where the only failure is the connection's, which is reported elsewhere."""
-    cdef Operation send = operation_behind(start_send(channel, context, data, tag, LOCAL))
-    return send if send is not None and send.state == PENDING else None
+cdef list users_operations(list sends):
+    """What the user started, behind these unfinished sends. Nobody here started a reply."""
+    cdef Send send
+    cdef list operations = []
+    for send in sends:
+        if send.context == CONTEXT_CALLS:
+            if not (<Call>send.waiter).is_internal:
+                operations.append(send.waiter)
+        elif send.context != CONTEXT_REPLIES:
+            operations.append(send)
+    return operations
 
 
-cdef Request start_call(Channel channel, name, tuple arguments, dict keywords):
+cdef Request start_call(Channel channel, name, tuple arguments, dict keywords, bint is_internal):
     if not isinstance(name, str):
         raise TypeError(f"a handler's name is a str, not a {type(name).__name__}")
     cdef Call call = Call.__new__(Call)
     call.engine = channel.engine
     call.channel = channel
+    call.is_internal = is_internal
     call.handler_name = str(name)
     channel.last_call += 1
     call.tag = <uint64_t>code_of_name(call.handler_name) << 32 | channel.last_call
     tag = call.tag
-    call.send = operation_behind(
-        start_send(channel, CONTEXT_CALLS, [name, keywords or None, *arguments], tag, LOCAL)
-    )
+    message = [call.handler_name, keywords or None, *arguments]
+    call.send = operation_behind(start_send(channel, CONTEXT_CALLS, message, tag, LOCAL))
     call.reply = <Receive>operation_behind(
         start_receive(channel.mailbox_for(CONTEXT_REPLIES), RETURN_DATA, None, tag, None)
     )

@@ -19,6 +19,7 @@ cdef class Channel:
     cdef readonly object send_error  # why no new send can work
     cdef readonly object receive_error  # why no more messages will come
     cdef object lost_error  # why an earlier send did not arrive
+    cdef readonly object refusal  # why the user can start nothing more
     cdef readonly bint closed_here
     cdef bint said_goodbye
 
@@ -38,6 +39,7 @@ cdef class Channel:
     cdef dict call_lines, invocations  # by handler, and by tag: the peer's calls to us
     cdef readonly Py_ssize_t memory_backlog  # remote-memory operations under way
     cdef object unreported_error  # of one that has no request; the next flush raises it
+    cdef bint has_logged_error
 
     cdef Window window
     cdef dict arriving  # by number
@@ -197,7 +199,7 @@ cdef class Channel:
         return self.send_control(FRAME_REFUND, 0, surplus)
 
     def call(self, name, tuple arguments):
-        return start_call(self, name, arguments, None)
+        return start_call(self, name, arguments, None, True)
 
     # Frames.
 
@@ -230,6 +232,8 @@ cdef class Channel:
         if kind == FRAME_CLOSE:
             self.link.fail(EndpointClosedError(f"{self.peer_name} closed the endpoint"))
             return 0
+        if kind == FRAME_CANCEL:
+            return cancel_call(self, header.tag)
         if kind not in (FRAME_BEGIN, FRAME_START, FRAME_ABORT, FRAME_REFUND, FRAME_FLUSH):
             raise self.protocol_error(f"a frame of unknown kind {kind}")
         if not self.window.is_open:
@@ -329,11 +333,21 @@ cdef class Channel:
         self.endpoint._on_end(error)
         return 0
 
+    def refuse_operations(self, error):
+        """What the user sees of closing, while remote memory still needs the peer's answers."""
+        cdef Mailbox mailbox = self.mailbox_for(0)
+        if self.refusal is None:
+            self.refusal = error
+            self.engine.reap()
+            drop_arrivals(self, mailbox, True)
+            mailbox.fail_receives(error)
+
     def stop_receiving(self, error, bint tell_peer):
         """Begin to close: end our receives, drop all input, and take no new operation."""
         if self.closed_here:
             return
         self.closed_here = True
+        self.refusal = error
         self.end_receiving(error, True)
         if tell_peer:
             self.send_control(FRAME_CLOSING, 0, self.messages_received)
@@ -353,10 +367,10 @@ cdef class Channel:
             send for send in self.unfinished_sends() if send.offset == 0 and send.stage < LEAVING
         ]
         purged.sort(key=order_of)
+        operations = users_operations(purged)
         for send in reversed(purged):
             send.abandoned = False  # the caller hears of it, so it is not logged
-            if send.stage != QUEUED:
-                self.link.pending.append(new_control(self, FRAME_ABORT, send.number, 0))
+            send.queue_abort()
             send.retire(FAILED, error)
         if purged:
             self.lost_error = error
@@ -366,7 +380,10 @@ cdef class Channel:
                 else:
                     flush.retire(FINISHED, None)
             self.link.drain()
-        requests = [request_of(send) for send in purged]
+        for operation in operations:
+            (<Operation>operation).abandoned = False
+            (<Operation>operation).fail(error)
+        requests = [request_of(operation) for operation in operations]
         for request in requests:
             (<Request>request).notice()
         return requests

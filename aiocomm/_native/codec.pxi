@@ -43,7 +43,7 @@ cdef class Payload:
     cdef bint may_attach
     cdef list attachments  # shared blocks that go beside the message
     cdef bint has_references
-    cdef object original  # kept to be encoded again, if the link turns out to take attachments
+    cdef Payload uncopied  # goes instead, if the link turns out to take attachments
 
     def __cinit__(self):
         self.spans = self.first_spans
@@ -185,7 +185,7 @@ cdef Payload encode_structure(data, bint may_attach):
     if payload.attachments is not None:
         payload.layout.flags = FLAG_ATTACHED
     elif payload.has_references and not may_attach:
-        payload.original = data
+        payload.uncopied = encode_structure(data, True)
     return payload
 
 

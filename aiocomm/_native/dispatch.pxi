@@ -12,7 +12,8 @@ cdef class Handler:
     cdef object function
     cdef object context  # the context variables at registration
     cdef Py_ssize_t limit, running
-    cdef bint is_serial  # a caller's next call waits until this one's reply has left
+    # Remote memory's own. A caller's next call waits until this one's reply has left.
+    cdef bint is_serial
     cdef Queue lines  # those with a call that may start
 
     def __cinit__(self, str name, function, limit, bint is_serial=False):
@@ -25,27 +26,31 @@ cdef class Handler:
 
     cdef int start_calls(self) except -1:
         cdef Line line
-        cdef Arrival arrival
         while self.running < self.limit and self.lines.size:
             line = <Line>self.lines.pop()
-            while line.arrivals and not line.is_busy:
-                arrival = <Arrival>line.arrivals.popleft()
-                if arrival.queue is not None:  # or else it was aborted while it waited
-                    start_invocation(line, arrival)
+            if line.waiting.size:  # or else they were withdrawn meanwhile
+                (<Invocation>line.waiting.pop()).start()
+                line.get_in_turn()
         return 0
 
 
 @cython.final
 cdef class Line(Entry):
-    """One caller's calls to one handler. They are read one at a time, so they start in order."""
+    """One caller's calls to one handler. They start in order, and callers take turns."""
 
     cdef Handler handler
-    cdef object arrivals
-    cdef bint is_busy
+    cdef Queue waiting
+    cdef Invocation blocker  # a call that the next must not overtake
 
-    cdef int proceed(self) except -1:
-        if not self.is_busy and self.arrivals and self.queue is None:
+    cdef inline int get_in_turn(self) except -1:
+        if self.blocker is None and self.waiting.size and self.queue is None:
             self.handler.lines.append(self)
+        return 0
+
+    cdef int proceed_past(self, Invocation invocation) except -1:
+        if self.blocker is invocation:
+            self.blocker = None
+        self.get_in_turn()
         return self.handler.start_calls()
 
 
@@ -54,13 +59,13 @@ cdef class Dispatcher:
     """A worker's handlers. `run_async(awaitable, context)` returns a task for one."""
 
     cdef dict handlers
-    cdef Handler unknown, canceller
+    cdef Handler unknown
+    cdef bint is_closing
     cdef public object run_async
 
     def __cinit__(self):
         self.handlers = {}
         self.unknown = Handler("", None, None)
-        self.canceller = Handler("", None, None)
 
     def register(self, Handler handler not None):
         code = code_of_name(handler.name)
@@ -72,45 +77,85 @@ cdef class Dispatcher:
             )
         self.handlers[code] = handler
 
+    def refuse_new_calls(self, Engine engine not None):
+        """The worker is closing. A handler that started now could only be cut short."""
+        engine.run_ready()  # those that have been read already
+        self.is_closing = True
+
     def clear(self):
         self.handlers.clear()
 
     cdef int on_arrival(self, Arrival arrival) except -1:
         cdef Channel channel = arrival.mailbox.channel
-        cdef Handler handler = self.canceller
-        if arrival.tag != CANCELLATION:
-            handler = <Handler>self.handlers.get(arrival.tag >> 32, self.unknown)
+        cdef Handler handler = <Handler>self.handlers.get(arrival.tag >> 32, self.unknown)
         cdef Line line = <Line>channel.call_lines.get(handler)
         if line is None:
             line = channel.call_lines[handler] = Line.__new__(Line)
             line.handler = handler
-            line.arrivals = collections.deque()
-        line.arrivals.append(arrival)
-        return line.proceed()
+            line.waiting = Queue.__new__(Queue)
+        cdef Invocation invocation = Invocation.__new__(Invocation)
+        invocation.engine = channel.engine
+        invocation.channel = channel
+        invocation.dispatcher = self
+        invocation.line = line
+        invocation.arrival = arrival
+        invocation.tag = arrival.tag
+        if channel.invocations.setdefault(arrival.tag, invocation) is not invocation:
+            arrival.drop()
+            raise channel.protocol_error("two calls with one number")
+        line.waiting.append(invocation)
+        line.get_in_turn()
+        return handler.start_calls()
+
+    cdef int on_drop(self, Arrival arrival) except -1:
+        """An unread call is gone. Its arguments must not stay behind in its line."""
+        cdef dict invocations = arrival.mailbox.channel.invocations
+        cdef Invocation invocation = <Invocation>invocations.get(arrival.tag)
+        if invocation is not None and invocation.arrival is arrival:
+            invocation.leave()
+            del invocations[arrival.tag]
+        return 0
 
 
 @cython.final
 cdef class Invocation(Operation):
-    """One call: it is read, its handler runs, and its reply leaves."""
+    """One call: it waits in its line, it is read, its handler runs, and its reply leaves."""
 
     cdef Channel channel
     cdef Dispatcher dispatcher
     cdef Line line
+    cdef Arrival arrival
     cdef Receive receive
     cdef object task
-    cdef bint is_unwanted
+    cdef Operation send
+    cdef bint is_unwanted, sends_result
+
+    cdef int start(self) except -1:
+        cdef Arrival arrival = self.arrival
+        cdef Receive receive = Receive.__new__(Receive)
+        self.arrival = None
+        self.receive = receive
+        receive.engine = self.engine
+        receive.mailbox = arrival.mailbox
+        receive.style = RETURN_DATA
+        receive.waiter = self
+        self.line.handler.running += 1
+        if self.line.handler.is_serial or (arrival.number and not arrival.is_whole()):
+            self.line.blocker = self
+        if not receive.take(arrival):
+            self.channel.link.fail(receive.outcome)
+        return 0
 
     cdef int run(self) except -1:
         cdef Receive receive = self.receive
         if receive is None:
-            return self.end()
+            return self.on_reply_done()
         self.receive = None
         try:
             return self.invoke(receive)
         finally:
-            if not self.line.handler.is_serial:
-                self.line.is_busy = False
-                self.line.proceed()
+            if self.line.blocker is self and not self.line.handler.is_serial:
+                self.line.proceed_past(self)
 
     cdef int invoke(self, Receive receive) except -1:
         if receive.state != FINISHED:
@@ -120,12 +165,10 @@ cdef class Invocation(Operation):
         except Exception as error:
             return self.reply_with_error(error, False)
         cdef Handler handler = self.line.handler
-        if handler is self.dispatcher.canceller:
-            if type(call) is int and 0 <= call <= UINT64_MAX:
-                cancel_call(self.channel, call)
-            return self.end()
         if self.is_unwanted:
             return self.reply(CANCELLED_REPLY)
+        if self.dispatcher.is_closing and not handler.is_serial:
+            return self.reply(None)
         if type(call) is not list or len(<list>call) < 2 or type((<list>call)[0]) is not str:
             return self.reply(["ProtocolError", "the call is malformed", ""])
         name = (<list>call)[0]
@@ -136,12 +179,15 @@ cdef class Invocation(Operation):
         try:
             PyContextVar_Set(current_caller, self.channel.endpoint)
             result = handler.function(*(<list>call)[2:], **((<list>call)[1] or {}))
-        except (Exception, asyncio.CancelledError) as error:
-            return self.reply_with_error(error, True)
+        except BaseException as error:
+            self.reply_with_error(error, True)
+            if isinstance(error, (KeyboardInterrupt, SystemExit)):
+                raise
+            return 0
         finally:
             PyContext_Exit(context)
         if not aio_is_awaitable(result):
-            return self.reply([result])
+            return self.reply_with_result(result)
         self.task = self.dispatcher.run_async(result, context)
         self.task.add_done_callback(self.on_task_done)
         return 0
@@ -155,80 +201,80 @@ cdef class Invocation(Operation):
         elif task.exception() is not None:
             self.reply_with_error(task.exception(), True)
         else:
-            self.reply([task.result()])
+            self.reply_with_result(task.result())
+
+    cdef int reply_with_result(self, result) except -1:
+        self.sends_result = True
+        return self.reply([result])
 
     cdef int reply_with_error(self, error, bint with_traceback) except -1:
-        cdef size_t room = min(self.channel.max_message_bytes, <uint64_t>MiB) // 16
-        text, trace = describe_exception(error, with_traceback)
-        return self.reply([type(error).__qualname__[:room], text[:room], trace[len(trace) - min(room, len(trace)):]])
+        cdef Py_ssize_t room = min(self.channel.max_message_bytes, <uint64_t>MiB) // 16
+        if self.is_unwanted or not can_reply(self.channel):
+            log.warning(
+                "the handler %r raised, and %s no longer waits to hear of it",
+                self.line.handler.name, self.channel.peer_name, exc_info=error,
+            )
+        summary = traceback.TracebackException.from_exception(error)
+        trace = "".join(summary.format()) if with_traceback else ""
+        self.sends_result = False
+        return self.reply([type(error).__qualname__[:room], str(summary)[:room], trace[-room:]])
 
     cdef int reply(self, list answer) except -1:
-        cdef Operation send = None
-        if self.tag != CANCELLATION and self.channel.send_error is None and not self.channel.closed_here:
-            try:
-                send = send_quietly(self.channel, CONTEXT_REPLIES, answer, self.tag)
-            except Exception as error:
-                if len(answer) == 1:
-                    return self.reply_with_error(error, False)
-                self.channel.link.fail(error)  # the caller must not be left waiting
-        if send is None:
+        """`[result]`, an exception's `[type, text, traceback]`, or None for a refusal."""
+        if not can_reply(self.channel):
             return self.end()
-        send.waiter = self
+        try:
+            self.send = send_reply(self.channel, answer, self.tag)
+        except Exception as error:
+            return self.on_reply_failed(error)
+        if self.send is None or self.send.state != PENDING:
+            return self.on_reply_done()
+        self.send.waiter = self
         return 0
 
+    cdef int on_reply_done(self) except -1:
+        cdef Operation send = self.send
+        self.send = None
+        if send is not None and send.state == FAILED and can_reply(self.channel):
+            return self.on_reply_failed(send.outcome)
+        return self.end()
+
+    cdef int on_reply_failed(self, error) except -1:
+        if self.sends_result:
+            return self.reply_with_error(error, False)
+        self.channel.link.fail(error)  # the caller must not be left waiting
+        return self.end()
+
     cdef int end(self) except -1:
-        self.channel.invocations.pop(self.tag, None)
+        del self.channel.invocations[self.tag]
         self.line.handler.running -= 1
-        if self.line.handler.is_serial:
-            self.line.is_busy = False
-        return self.line.proceed()
+        return self.line.proceed_past(self)
 
 
-cdef tuple describe_exception(error, bint with_traceback):
-    summary = traceback.TracebackException.from_exception(error)
-    return str(summary), "".join(summary.format()) if with_traceback else ""
+cdef inline bint can_reply(Channel channel) noexcept:
+    return channel.send_error is None and not channel.closed_here
 
 
-cdef int start_invocation(Line line, Arrival arrival) except -1:
-    cdef Invocation invocation = Invocation.__new__(Invocation)
-    cdef Receive receive = Receive.__new__(Receive)
-    cdef Channel channel = arrival.mailbox.channel
-    invocation.engine = receive.engine = channel.engine
-    invocation.channel = channel
-    invocation.dispatcher = arrival.mailbox.context.dispatcher
-    invocation.line = line
-    invocation.tag = arrival.tag
-    invocation.receive = receive
-    receive.mailbox = arrival.mailbox
-    receive.style = RETURN_DATA
-    receive.waiter = invocation
-    channel.invocations[arrival.tag] = invocation
-    line.is_busy = True
-    line.handler.running += 1
-    if not receive.take(arrival):
-        channel.link.fail(receive.outcome)
-    return 0
+cdef inline Operation send_reply(Channel channel, list answer, uint64_t tag):
+    return operation_behind(start_send(channel, CONTEXT_REPLIES, answer, tag, LOCAL))
 
 
 cdef int cancel_call(Channel channel, uint64_t tag) except -1:
     cdef Invocation invocation = <Invocation>channel.invocations.get(tag)
-    cdef Arrival waiting
-    if invocation is not None:
-        invocation.is_unwanted = True
-        if invocation.task is not None:
-            invocation.task.cancel()
+    if invocation is None or invocation.is_unwanted:
         return 0
-    waiting = channel.mailbox_for(CONTEXT_CALLS).find(tag, UINT64_MAX)
-    if waiting is not None and waiting.is_whole():
-        waiting.drop()
-        if channel.send_error is None:
-            send_quietly(channel, CONTEXT_REPLIES, CANCELLED_REPLY, tag)
+    invocation.is_unwanted = True
+    if invocation.task is not None:
+        invocation.task.cancel()
+    elif invocation.arrival is not None:
+        invocation.arrival.drop()
+        if can_reply(channel):
+            send_reply(channel, CANCELLED_REPLY, tag)
     return 0
 
 
 cdef int cancel_all_calls(Channel channel) except -1:
     """The caller has failed, so nobody wants the results."""
-    cdef Mailbox mailbox = <Mailbox>channel.mailboxes.get(CONTEXT_CALLS)
     for tag in list(channel.invocations):
         cancel_call(channel, tag)
-    return 0 if mailbox is None else drop_arrivals(channel, mailbox, True)
+    return 0

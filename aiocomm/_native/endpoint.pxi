@@ -13,8 +13,8 @@ cdef class Receiver:
         if channel is None:
             if self.mailbox.context.error is not None:
                 raise StateError("the worker is closed")
-        elif channel.closed_here:
-            raise fresh_copy(channel.receive_error)
+        elif channel.refusal is not None:
+            raise fresh_copy(channel.refusal)
         return 0
 
     def recv(self, tag=0, *, mask=None):
@@ -125,8 +125,8 @@ cdef class EndpointBase(Receiver):
         return start_flush(self._channel, True)
 
     cdef inline int check_not_closed(self) except -1:
-        if self._channel.closed_here:
-            raise fresh_copy(self._channel.receive_error)
+        if self._channel.refusal is not None:
+            raise fresh_copy(self._channel.refusal)
         return 0
 
     def call(self, name, /, *args, **kwargs):
@@ -137,7 +137,7 @@ cdef class EndpointBase(Receiver):
         if not self._engine.on_thread():
             return self._engine.call_on_thread(self.call, (name, *args), kwargs)
         self.check_open()
-        return start_call(self._channel, name, args, kwargs)
+        return start_call(self._channel, name, args, kwargs, False)
 
     def put(self, data, key, offset=0):
         """Write the bytes of `data` to the peer's region, `offset` bytes in.

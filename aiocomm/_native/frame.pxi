@@ -16,6 +16,7 @@ cdef enum FrameKind:
     FRAME_FLUSH = 11
     FRAME_CLOSING = 12
     FRAME_CLOSE = 13
+    FRAME_CANCEL = 14
 
 cdef enum:
     FLAG_SHAPED = 1

@@ -59,7 +59,7 @@ cdef class Atomic:
         if not cnp.PyDataType_ISUSERDEF(dtype):
             self.kernel = aio_atomic_kernel(dtype.kind, dtype.itemsize)
         if self.kernel == NULL:
-            raise TypeError(f"atomics take integers, float32 and float64, not {dtype}")
+            raise TypeError(f"atomics take integers and float16, 32 or 64, not {dtype}")
         if dtype.kind == b"f" and self.op in BITWISE_ATOMICS:
             raise TypeError(f"the atomic op {self.op!r} takes integers, not {dtype}")
         if (compare is not None) != (self.code >= AIO_ATOMIC_CSWAP):
@@ -100,9 +100,12 @@ cdef class RegionView:
     def __cinit__(self, memory, bint writable, live):
         cdef aio_span flag
         cdef Layout layout
-        self.owners = acquire(memory, &self.span, &layout, writable), acquire(live, &flag, &layout, False)
-        if self.owners[0] is None:
-            raise TypeError(f"cannot expose a {type(memory).__name__}; pass an array or a bytearray")
+        owner = acquire(memory, &self.span, &layout, writable)
+        self.owners = owner, acquire(live, &flag, &layout, False)
+        if owner is None:
+            raise TypeError(
+                f"cannot expose a {type(memory).__name__}; pass an array or a bytearray"
+            )
         if self.span.ndim:
             raise ValueError("only a C-contiguous array can be exposed, since offsets are in bytes")
         self.live = flag.base
@@ -118,7 +121,8 @@ cdef class RegionView:
     cdef inline bint allows(self, size_t offset, size_t length, bint writes, size_t unit) noexcept:
         return (
             self.live[0] and (self.writable or not writes) and offset <= self.span.nbytes
-            and length <= self.span.nbytes - offset and <size_t>(self.span.base + offset) % unit == 0
+            and length <= self.span.nbytes - offset
+            and <size_t>(self.span.base + offset) % unit == 0
         )
 
     cdef inline bint allows_inline(self, size_t offset, size_t length, bint writes) noexcept:
@@ -179,7 +183,7 @@ cdef class RegionView:
         target.write(0, data, target.nbytes, 0)
         return 0
 
-    cdef inline bint overlaps(self, size_t offset, Operand other) noexcept:
+    cpdef bint overlaps(self, size_t offset, Operand other) noexcept:
         # The region may be this process's own array.
         cdef size_t low, high, start = <size_t>self.span.base + offset
         other.bounds(0, &low, &high)
@@ -202,7 +206,9 @@ cdef Operand operand_for(data, bint writable):
     cdef Operand operand = Operand.__new__(Operand)
     operand.owner = acquire(data, &operand.span, &operand.layout, writable)
     if operand.owner is None:
-        raise TypeError(f"remote memory takes an array or a bytes-like, not a {type(data).__name__}")
+        raise TypeError(
+            f"remote memory takes an array or a bytes-like, not a {type(data).__name__}"
+        )
     operand.body = aio_cursor(&operand.span, 1, 0)
     operand.nbytes = operand.span.nbytes
     return operand
@@ -212,7 +218,7 @@ cdef bytes parse_key(key):
     if not isinstance(key, (bytes, bytearray, memoryview)):
         raise TypeError(f"a key is the bytes of a region's `key`, not a {type(key).__name__}")
     if len(key) > LONGEST_KEY:
-        raise ValueError(f"{len(key)} bytes are too many for a key; check the order of the arguments")
+        raise ValueError(f"{len(key)} bytes are too many for a key; check the arguments' order")
     return bytes(key)
 
 
@@ -236,27 +242,42 @@ cdef class Access(Routine):
 
     cdef Channel channel
     cdef Epoch epoch
-    cdef bint reports_to_flush
+    cdef bint is_nowait
 
     cdef int report_failure(self) except -1:
-        return 0 if self.reports_to_flush else Routine.report_failure(self)
+        """Nobody will hear of it from the request, so the next flush must not say it landed."""
+        cdef Channel channel = self.channel
+        if channel.unreported_error is None:
+            # Without the traceback, whose frames hold the user's buffer and the region.
+            channel.unreported_error = self.outcome.with_traceback(None)
+            channel.has_logged_error = not self.is_nowait
+        if not self.is_nowait:
+            return Routine.report_failure(self)
+        if channel.link.broken:
+            log_uncollected_error(channel)
+        return 0
 
     cdef int conclude(self, State state, outcome) except -1:
         epoch, self.epoch = self.epoch, None
         self.channel.memory_backlog -= 1
-        if state == FAILED and self.reports_to_flush and self.channel.unreported_error is None:
-            self.channel.unreported_error = outcome
         Routine.conclude(self, state, outcome)
         return (<Epoch>epoch).remove_one()
 
 
-cdef Request start_access(Channel channel, coroutine, str label, bint reports_to_flush):
+def log_uncollected_error(Channel channel not None):
+    """The connection has ended, so the flush that would raise this may never come."""
+    if channel.unreported_error is not None and not channel.has_logged_error:
+        channel.has_logged_error = True
+        log.warning("an atomic_nowait that no flush followed failed: %s", channel.unreported_error)
+
+
+cdef Request start_access(Channel channel, coroutine, str label, bint is_nowait):
     cdef Access access = Access.__new__(Access)
     access.engine = channel.engine
     access.channel = channel
     access.coroutine = coroutine
     access.label = label
-    access.reports_to_flush = reports_to_flush
+    access.is_nowait = is_nowait
     access.epoch = channel.epoch.add_one()
     channel.memory_backlog += 1
     request = new_request(channel.engine, access)

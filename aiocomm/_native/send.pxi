@@ -34,8 +34,8 @@ cdef class Send(Operation):
         cdef Envelope envelope
         cdef aio_span span
         cdef int status
-        if payload.original is not None and channel.link.takes_attachments:
-            self.payload = encode_structure(payload.original, True)
+        if payload.uncopied is not None and channel.link.takes_attachments:
+            self.payload = payload.uncopied
             self.size = self.payload.meta_size + self.payload.body_size
             return self.announce()
         if self.size > channel.max_message_bytes:
@@ -188,15 +188,21 @@ cdef class Send(Operation):
         self.leave()
         return self.leave_epoch()
 
+    cdef int queue_abort(self) except -1:
+        """Tell the peer to forget it, if it has the envelope or any of the shared blocks."""
+        cdef uint32_t number = self.number or self.attached_as
+        if number:
+            # Queued without running the queue, where this send may still have its place.
+            self.channel.link.pending.append(new_control(self.channel, FRAME_ABORT, number, 0))
+        return 0
+
     cdef int withdraw(self, State state, outcome) except -1:
         """Retire a send whose last frame has not gone, so that it never arrives."""
         cdef Channel channel = self.channel
         cdef bint had_credit = self.stage == QUEUED and self.queue is not channel.held
         if self.lane is None:
             self.leave()
-        if self.stage != QUEUED:
-            # Queued without running the queue, where this send may still have its place.
-            channel.link.pending.append(new_control(channel, FRAME_ABORT, self.number, 0))
+        self.queue_abort()
         self.retire(state, outcome)
         channel.link.drain()
         if had_credit:

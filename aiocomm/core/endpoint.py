@@ -70,7 +70,7 @@ class Endpoint(EndpointBase):
     @property
     def closed(self) -> bool:
         """Whether either side has ended it. What the peer sent before may still be unread."""
-        return self._channel.receive_error is not None
+        return self._channel.receive_error is not None or self._channel.refusal is not None
 
     def get_option(self, name: str) -> Any:
         """The worker's option, or the value agreed with the peer where there is one."""
@@ -236,7 +236,8 @@ class Endpoint(EndpointBase):
         try:
             try:
                 if self._remote_memory is not None:
-                    await self._remote_memory.idle.wait()  # it needs the peer's answers
+                    self._channel.refuse_operations(self._closed_error())
+                    await self._remote_memory.under_way.none_left()
             finally:
                 self._channel.stop_receiving(self._closed_error(), tell_peer=True)
             await self._channel.sends_left()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import os
 import secrets
 import struct
 from types import TracebackType
@@ -15,8 +16,8 @@ from aiocomm._fast import UNKNOWN_KEY, Atomic, Engine, Operand, RegionView, as_a
 from aiocomm.core import shared_arrays
 from aiocomm.errors import AccessError
 from aiocomm.transports.contract import UnavailableError
-from aiocomm.transports.heap import SharedBlock, heap
-from aiocomm.transports.slabs import Locator, opened_in
+from aiocomm.transports.heap import block_size_for, heap
+from aiocomm.transports.slabs import opened_in
 
 HANDLER_NAME = "aiocomm.memory"
 CHUNK_BYTES = 512 << 10
@@ -24,8 +25,9 @@ CHUNK_BYTES = 512 << 10
 _SECRET_BYTES = 16
 # A shared region's key goes on to say where its record is. The record, in shared memory too, says
 # whether the region is live and where its data is.
-_PLACE = struct.Struct("<IQQI")  # a slab's locator, and the index of a block
-_RECORD = struct.Struct(f"<??{_SECRET_BYTES}sQQQ{_PLACE.size}s")
+_SHARED_KEY = struct.Struct(f"<{_SECRET_BYTES}sIQI")  # then a descriptor, an inode and a block
+_RECORD = struct.Struct(f"<??{_SECRET_BYTES}sQIQQIQQ")
+_RECORD_BLOCK_SIZE = block_size_for(_RECORD.size)
 
 
 class _Record(NamedTuple):
@@ -33,9 +35,15 @@ class _Record(NamedTuple):
     writable: bool
     secret: bytes
     worker: int
+    descriptor: int
+    inode: int
+    block_size: int
+    block: int
     offset: int
     nbytes: int
-    data: bytes
+
+    def admits(self, secret: bytes, worker: int) -> bool:
+        return self.is_live and self.worker == worker and hmac.compare_digest(self.secret, secret)
 
 
 class Region:
@@ -93,10 +101,18 @@ class Regions:
             record = shared_arrays.empty(_RECORD.size, np.uint8)
             offset = array.ctypes.data - block.address
             fields = _Record(
-                True, writable, key, self._worker_uid, offset, array.nbytes, _place(block)
+                True,
+                writable,
+                key,
+                self._worker_uid,
+                *block.slab.locator,
+                block.index,
+                offset,
+                array.nbytes,
             )
             record[:] = np.frombuffer(_RECORD.pack(*fields), np.uint8)
-            key += _place(record.base)
+            home: Any = record.base
+            key = _SHARED_KEY.pack(key, home.slab.descriptor, home.slab.inode, home.index)
         region = self._open[key] = Region(self, key, RegionView(memory, writable, record), record)
         return region
 
@@ -135,33 +151,21 @@ def map_region(process: int, worker_uid: int, key: bytes) -> RegionView | None:
 
     None for any other key: the worker then serves it, or says what is wrong with it.
     """
-    if len(key) != _SECRET_BYTES + _PLACE.size:
-        return None
     try:
-        live = _hold(process, key[_SECRET_BYTES:])
-        record = _Record(*_RECORD.unpack_from(live))
-        if not (
-            record.is_live
-            and record.worker == worker_uid
-            and hmac.compare_digest(record.secret, key[:_SECRET_BYTES])
-        ):
-            return None
-        data = memoryview(_hold(process, record.data))[
-            record.offset : record.offset + record.nbytes
-        ]
+        secret, number, inode, index = _SHARED_KEY.unpack(key)
+        with opened_in(process, number, inode) as descriptor:
+            # Read before anything is mapped: a wrong key could name a slab that is cut otherwise.
+            packed = os.pread(descriptor, _RECORD.size, index * _RECORD_BLOCK_SIZE)
+            record = _Record(*_RECORD.unpack(packed))
+            if not record.admits(secret, worker_uid):
+                return None
+            [live] = heap.adopt(descriptor, _RECORD_BLOCK_SIZE, [index])
+        with opened_in(process, record.descriptor, record.inode) as descriptor:
+            [block] = heap.adopt(descriptor, record.block_size, [record.block])
     except (OSError, UnavailableError, struct.error):
         return None
-    view = RegionView(data, record.writable, live)
-    # Still live now that we hold the block, so the block was not reused in between.
-    return view if view.is_live() else None
-
-
-def _place(block: Any) -> bytes:
-    return _PLACE.pack(*block.slab.locator, block.index)
-
-
-def _hold(process: int, place: bytes) -> SharedBlock:
-    *fields, index = _PLACE.unpack(place)
-    locator = Locator(*fields)
-    with opened_in(process, locator.descriptor, locator.inode) as descriptor:
-        return heap.adopt(descriptor, locator.block_size, [index])[0]
+    # Unchanged now that both blocks are held, so neither was reused in between.
+    if memoryview(live)[: _RECORD.size] != packed:
+        return None
+    data = memoryview(block)[record.offset : record.offset + record.nbytes]
+    return RegionView(data, record.writable, live)

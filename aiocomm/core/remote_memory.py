@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from aiocomm._fast import Atomic, Link, Operand, RegionView, Request
+from aiocomm._fast import Atomic, Link, Operand, RegionView, Request, log_uncollected_error
 from aiocomm.core.handshake import quote_reason
 from aiocomm.core.regions import CHUNK_BYTES, HANDLER_NAME, map_region
 from aiocomm.errors import AccessError, NotSupportedError, WouldBlockError
@@ -44,6 +45,28 @@ class _Access(NamedTuple):
     writes: bool
     unit: int
     chunk: int
+    buffer: Operand
+
+
+class _Count:
+    """How many are inside a `with` of it."""
+
+    def __init__(self) -> None:
+        self._inside = 0
+        self._is_zero = asyncio.Event()
+
+    def __enter__(self) -> None:
+        self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._inside -= 1
+        if not self._inside:
+            self._is_zero.set()
+
+    async def none_left(self) -> None:
+        while self._inside:
+            self._is_zero.clear()
+            await self._is_zero.wait()
 
 
 class RemoteMemory:
@@ -54,8 +77,9 @@ class RemoteMemory:
         self._channel = endpoint._channel
         self._turn = asyncio.Lock()
         self._mapped: dict[bytes, RegionView] = {}
-        self.idle = asyncio.Event()
-        self.idle.set()
+        self._sweep_at = 0
+        self._unanswered = _Count()  # accesses that the peer's worker is doing
+        self.under_way = _Count()
 
     def check(self, capability: str) -> None:
         endpoint = self._endpoint
@@ -67,9 +91,10 @@ class RemoteMemory:
             )
 
     def release(self) -> None:
-        self._mapped.clear()
-        self._endpoint._copy_regions.clear()
-        self._endpoint._atomic_regions.clear()
+        """The connection is gone."""
+        for key in list(self._mapped):
+            self._forget(key)
+        log_uncollected_error(self._channel)
 
     async def put(self, source: Operand, key: bytes, offset: int) -> None:
         def arguments(done: int, size: int) -> tuple[Any, ...]:
@@ -77,7 +102,7 @@ class RemoteMemory:
             return (chunk if chunk.is_flat else chunk.tobytes(),)
 
         await self._access(
-            _Access("put", "rma", key, offset, source.nbytes, True, 1, CHUNK_BYTES),
+            _Access("put", "rma", key, offset, source.nbytes, True, 1, CHUNK_BYTES, source),
             lambda view, done, size: view.store(offset + done, source.part(done, size)),
             arguments,
             lambda done, size, answer: None,
@@ -85,7 +110,7 @@ class RemoteMemory:
 
     async def get(self, target: Operand, key: bytes, offset: int) -> None:
         await self._access(
-            _Access("get", "rma", key, offset, target.nbytes, False, 1, CHUNK_BYTES),
+            _Access("get", "rma", key, offset, target.nbytes, False, 1, CHUNK_BYTES, target),
             lambda view, done, size: view.load(offset + done, target.part(done, size)),
             lambda done, size: (size,),
             lambda done, size, answer: target.part(done, size).copy_from(Operand(answer, False)),
@@ -114,6 +139,7 @@ class RemoteMemory:
                 atomic.writes,
                 unit,
                 _ATOMIC_CHUNK_BYTES,
+                target,
             ),
             lambda view, done, size: keep(
                 done, size, view.apply(offset + done, Atomic(*arguments(done, size)))
@@ -152,57 +178,77 @@ class RemoteMemory:
                 raise AccessError(quote_reason(answer))
             take_answer(done, size, answer)
 
-        self.idle.clear()
-        try:
+        def cancel_the_rest() -> None:
+            for _, _, call in calls:
+                if not call.cancel():
+                    with contextlib.suppress(Exception):
+                        call.result()  # or it would be logged, as one that nobody awaited
+
+        with self.under_way, contextlib.ExitStack() as at_the_end:
             async with self._turn:
                 await self._endpoint.ready()
                 self.check(access.capability)
-                view = self._map(access.key)
-                if view is not None:
-                    view.check(access.offset, access.nbytes, access.writes, access.unit)
-                for done, size in self._chunks(access):
-                    if error := self._channel.send_error or self._channel.receive_error:
-                        raise copy.copy(error)
-                    if view is not None:
-                        do_here(view, done, size)
-                        if done + size < access.nbytes:
-                            await self._endpoint._engine.pause()
-                        continue
+                self._check_connected()
+                if (view := self._map(access.key)) is not None:
+                    return await self._access_directly(access, view, do_here)
+                at_the_end.enter_context(self._unanswered)
+                at_the_end.callback(cancel_the_rest)
+                # An atomic's operand and compare travel together.
+                room = (self._channel.max_message_bytes - _ROOM_FOR_ARGUMENTS) // 2
+                for done, size in _chunks(access.nbytes, min(access.chunk, room)):
                     if len(calls) == _CHUNKS_IN_FLIGHT:
                         await finish_oldest()
+                    self._check_connected()
                     head = (access.action, access.key, access.offset, access.nbytes, done)
                     call = self._channel.call(HANDLER_NAME, (*head, *arguments(done, size)))
                     calls.append((done, size, call))
             while calls:
                 await finish_oldest()
-        finally:
-            for _, _, call in calls:
-                call.cancel()
-            if self._channel.memory_backlog == 1:
-                self.idle.set()
 
-    def _chunks(self, access: _Access) -> Iterator[tuple[int, int]]:
-        # An atomic's operand and compare travel together.
-        room = (self._channel.max_message_bytes - _ROOM_FOR_ARGUMENTS) // 2
-        step = max(8, min(access.chunk, room // 8 * 8))
-        starts = range(0, access.nbytes or 1, step)
-        return ((done, min(step, access.nbytes - done)) for done in starts)
+    async def _access_directly(
+        self, access: _Access, view: RegionView, do_here: Callable[[RegionView, int, int], None]
+    ) -> None:
+        await self._unanswered.none_left()  # or this would overtake them
+        view.check(access.offset, access.nbytes, access.writes, access.unit)
+        if view.overlaps(access.offset, access.buffer):
+            return do_here(view, 0, access.nbytes)  # one chunk would overwrite the next
+        for done, size in _chunks(access.nbytes, access.chunk):
+            if done:
+                await self._endpoint._engine.pause()
+            self._check_connected()
+            do_here(view, done, size)
+
+    def _check_connected(self) -> None:
+        if error := self._channel.send_error or self._channel.receive_error:
+            raise copy.copy(error)
 
     def _map(self, key: bytes) -> RegionView | None:
-        process = _peer_process(self._channel.link)
         view = self._mapped.get(key)
-        if not process or (view is not None and view.is_live()):
+        if view is not None and not view.is_live():
+            self._forget(key)
+        process = _peer_process(self._channel.link)
+        if view is not None or not process:
             return view
-        if view is None and (view := map_region(process, self._endpoint.peer.uid, key)) is None:
+        if (view := map_region(process, self._endpoint.peer.uid, key)) is None:
             return None
-        # Revoked regions' memory is let go here: when one is used again, or another is mapped.
-        known = self._mapped | {key: view}
-        live = {key: view for key, view in known.items() if view.is_live()}
-        self.release()
-        self._mapped.update(live)
+        if len(self._mapped) >= self._sweep_at:
+            for revoked in [old for old, known in self._mapped.items() if not known.is_live()]:
+                self._forget(revoked)
+            self._sweep_at = len(self._mapped) * 9 // 8  # so that many regions stay cheap
+        self._mapped[key] = view
         shared = self._endpoint._worker._options.capabilities & self._endpoint.peer.capabilities
         if "rma" in shared:
-            self._endpoint._copy_regions.update(live)
+            self._endpoint._copy_regions[key] = view
         if "atomics" in shared:
-            self._endpoint._atomic_regions.update(live)
+            self._endpoint._atomic_regions[key] = view
         return view
+
+    def _forget(self, key: bytes) -> None:
+        for views in self._mapped, self._endpoint._copy_regions, self._endpoint._atomic_regions:
+            views.pop(key, None)
+
+
+def _chunks(nbytes: int, limit: int) -> Iterator[tuple[int, int]]:
+    """Offsets and sizes that split no element. An empty access has one, so that it is checked."""
+    step = max(8, limit // 8 * 8)
+    return ((done, min(step, nbytes - done)) for done in range(0, nbytes or 1, step))

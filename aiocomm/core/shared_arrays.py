@@ -68,6 +68,7 @@ def _allocate(shape: _Shape, dtype: DTypeLike, zeroed: bool) -> NDArray[Any]:
         if error.errno == errno.ENOMEM:
             raise MemoryError(f"cannot allocate {nbytes} bytes of shared memory") from None
         raise
+    buffer: Any = block  # NumPy's stubs know only the standard library's buffers
     if zeroed and not is_zero:
-        np.ndarray(nbytes, np.uint8, block).fill(0)
-    return np.ndarray(sizes + template.shape[1:], template.dtype, block)
+        np.ndarray(nbytes, np.uint8, buffer).fill(0)
+    return np.ndarray(sizes + template.shape[1:], template.dtype, buffer)

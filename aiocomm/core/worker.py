@@ -349,6 +349,7 @@ class Worker(WorkerBase):
         self._stop_listening()
         try:
             if in_order:
+                self._dispatcher.refuse_new_calls(self._engine)
                 await self._close_in_order()
         finally:
             await self._abort()

@@ -58,7 +58,7 @@ class Heap:
 
     def allocate(self, nbytes: int) -> tuple[SharedBlock, bool]:
         """A block of at least `nbytes`, and whether it is known to be all zeros."""
-        size = _block_size(nbytes)
+        size = block_size_for(nbytes)
         with self._locked():
             place = self._claim(self._warm.get(size)) or self._claim(self._cold.get(size))
             if place is not None:
@@ -78,6 +78,8 @@ class Heap:
         with self._locked():
             slab = self._slabs.get(os.fstat(descriptor).st_ino)
             slab = slab or self._add(Slab(descriptor, block_size, is_own=False))
+            if slab.block_size != block_size:
+                raise UnavailableError("the shared memory is not cut as the peer says")
             self._idle.pop(slab, None)
             blocks = []
             try:
@@ -108,9 +110,7 @@ class Heap:
         """Unmap the idle slabs that no other process uses any more, as when their maker died."""
         if self._idle:
             with self._locked():
-                for slab in [slab for slab in self._idle if not slab.is_used_elsewhere()]:
-                    del self._idle[slab]
-                    self._remove(slab)
+                self._forget_unused()
 
     def release_spares(self) -> None:
         """Give up all memory that is kept only in case it is needed again."""
@@ -188,7 +188,8 @@ class Heap:
     def _close_if_unused(self, slab: Slab) -> None:
         if slab.holders or self._spare_counts[slab]:
             return
-        if slab.is_own or not slab.is_used_elsewhere():
+        # An idle mapping would pin the pages of a last holder that is killed, so none is huge.
+        if slab.is_own or slab.block_size > LARGEST_SPARE or not slab.is_used_elsewhere():
             self._remove(slab)
             return
         self._idle[slab] = None
@@ -197,7 +198,13 @@ class Heap:
             del self._idle[oldest]
             self._remove(oldest)
 
+    def _forget_unused(self) -> None:
+        for slab in [slab for slab in self._idle if not slab.is_used_elsewhere()]:
+            del self._idle[slab]
+            self._remove(slab)
+
     def _add(self, slab: Slab) -> Slab:
+        self._forget_unused()
         self._slabs[slab.inode] = slab
         bisect.insort(self._by_address, slab, key=_address)
         return slab
@@ -214,9 +221,12 @@ class Heap:
     def before_fork(self) -> None:
         self._lock.acquire()
         for slab in self._slabs.values():
-            if slab.holders:
-                with contextlib.suppress(OSError):  # the fork itself cannot be refused from here
+            try:
+                if slab.holders:
                     self._tickets_for_child[slab] = slab.ticket(slab.holders)
+            except OSError:
+                # The fork cannot be refused from here. Both share our locks, and never undo them.
+                slab.holders.update(list(slab.holders))
 
     def after_fork_in_parent(self) -> None:
         while self._tickets_for_child:
@@ -233,9 +243,9 @@ class Heap:
             slab.is_own = False
             if not slab.holders:
                 self._remove(slab)
-                continue
-            slab.close()
-            slab.descriptor = self._tickets_for_child.pop(slab, -1)
+            elif slab in self._tickets_for_child:
+                slab.close()
+                slab.descriptor = self._tickets_for_child.pop(slab)
         self._lock.release()
 
 
@@ -243,7 +253,7 @@ def _address(slab: Slab) -> int:
     return slab.memory.address
 
 
-def _block_size(nbytes: int) -> int:
+def block_size_for(nbytes: int) -> int:
     """One of a few sizes, so that blocks can be reused. Pages that are not touched cost nothing."""
     power = max(_SMALLEST_BLOCK, 1 << (nbytes - 1).bit_length())
     if power <= _LARGEST_POOLED_BLOCK:

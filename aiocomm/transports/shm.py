@@ -140,7 +140,7 @@ class _SelfLink(RingLink):
         return True
 
     def take_attachments(self, number: int) -> Attachments:
-        return self._attached.pop(number)
+        return self._attached.pop(number, {})
 
 
 def link_to_self(segment_size: int) -> Link:

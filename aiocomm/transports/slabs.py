@@ -40,7 +40,7 @@ class Slab:
         """`descriptor` stays the caller's."""
         status = os.fstat(descriptor)
         self.count, rest = divmod(status.st_size, block_size or 1)
-        if rest or not 1 <= self.count <= MAX_BLOCKS:
+        if rest or not block_size or not 1 <= self.count <= MAX_BLOCKS:
             raise UnavailableError("the shared memory is not cut as the peer says")
         self.inode = status.st_ino
         self.block_size = block_size
