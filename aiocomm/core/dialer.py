@@ -76,7 +76,8 @@ class Dial:
                     ) from None
                 if self._introduced:
                     raise
-            # The rank gave up on us while our own loop was blocked. If it died, dialling says so.
+            # The rank gave up on us while our own loop was blocked, or is slow with its own call.
+            # If it died, dialling says so.
             link.destroy()
             await asyncio.sleep(_FIRST_RETRY_SECONDS)
 
@@ -188,5 +189,6 @@ class Dial:
         if reason != "crossed":
             raise PeerFailedError(f"{name} has left the job", self._call.callee)
         # Both ranks dialled at once. The peer's connection wins, and its arrival cancels this.
-        self._obstacle = "its own connection to this rank never came"
-        await asyncio.get_running_loop().create_future()
+        await asyncio.sleep(_LONGEST_RETRY_SECONDS)
+        self._introduced = False
+        raise ConnectionResetError("its own connection did not come")

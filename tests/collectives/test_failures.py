@@ -7,6 +7,7 @@ import pytest
 
 from aiocomm import ANY, AbortedError, MismatchError, PeerFailedError
 from aiocomm.collectives import membership
+from aiocomm.core.listener import RefusalError
 from tests.collectives.worlds import (
     check_shrinks,
     closing,
@@ -246,3 +247,21 @@ await asyncio.Event().wait()"""
         await comm.barrier()
         process.kill()
         await errors([comm.barrier()], PeerFailedError, "rank 1")
+
+
+async def test_a_rank_told_to_wait_for_a_call_notices_when_the_caller_is_gone():
+    async with world(8, "tcp") as comms:
+        # Three apart, so not connected yet. Rank 0 answers as if its own call were on its way.
+        refused = asyncio.Event()
+
+        def refuse(rank):
+            refused.set()
+            raise RefusalError("crossed")
+
+        comms[0].worker._listener.on_rank_call = refuse
+        receiving = comms[3].recv(0)
+        await refused.wait()
+        await comms[0].worker.stop_listening()
+        with pytest.raises(PeerFailedError) as failure:
+            await receiving
+        assert failure.value.rank == 0
