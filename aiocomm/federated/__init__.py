@@ -1,0 +1,6 @@
+"""Separate parties compute together through one server that they all dial (docs/federated.md)."""
+
+from aiocomm.federated.communicator import FederatedCommunicator
+from aiocomm.federated.server import FederatedServer
+
+__all__ = ["FederatedCommunicator", "FederatedServer"]

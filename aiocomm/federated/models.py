@@ -1,0 +1,62 @@
+"""What `average` takes: an array, or dicts, lists and tuples that nest arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocomm._fast import MAX_DEPTH, as_array, find_reduction
+from aiocomm.errors import LimitError
+
+_NUMBERS = (int, float, complex, np.generic)
+
+
+def as_arrays(model: Any, depth: int = 0) -> Any:
+    """The same structure, with an array for each tensor or number. Nothing is copied."""
+    if depth > MAX_DEPTH:
+        raise LimitError(f"the model is nested more than {MAX_DEPTH} deep, or contains itself")
+    if isinstance(model, Mapping):
+        return {key: as_arrays(item, depth + 1) for key, item in model.items()}
+    if isinstance(model, list | tuple):
+        return [as_arrays(item, depth + 1) for item in model]
+    array = np.asarray(model) if isinstance(model, _NUMBERS) else as_array(model)
+    if array is None:
+        raise TypeError(
+            f"cannot average a {type(model).__name__}; pass an array, or a dict or list of arrays"
+        )
+    find_reduction(array.dtype, "sum")
+    return array
+
+
+def shaped_like(model: Any, arrays: Any) -> Any:
+    """Undo `as_arrays`, with `model`'s order of keys, its tuples and its scalars."""
+    if isinstance(model, Mapping):
+        return {key: shaped_like(item, arrays[key]) for key, item in model.items()}
+    if isinstance(model, list | tuple):
+        items = [shaped_like(*pair) for pair in zip(model, arrays, strict=True)]
+        return items if isinstance(model, list) else tuple(items)
+    if isinstance(model, np.generic):
+        return arrays[()]
+    return arrays.item() if isinstance(model, _NUMBERS) else arrays
+
+
+def leaves(model: Any, path: str = "") -> Iterator[tuple[str, NDArray[Any] | None]]:
+    """Each array of a party's model, and each empty container, with a description of it."""
+    where = f" at {path}" if path else ""
+    if isinstance(model, np.ndarray):
+        find_reduction(model.dtype, "sum")
+        yield f"{model.dtype.name}{list(model.shape)}{where}", model
+    elif not isinstance(model, dict | list):
+        raise TypeError(f"cannot average a {type(model).__name__}")
+    elif not model:
+        yield f"{model}{where}", None
+    elif isinstance(model, dict):
+        # Sorted, because parties need not agree on the order of keys.
+        for key in sorted(model, key=repr):
+            yield from leaves(model[key], f"{path}{{{key!r}}}")
+    else:
+        for index, item in enumerate(model):
+            yield from leaves(item, f"{path}[{index}]")

@@ -1,0 +1,148 @@
+"""aiocomm's own federated protocol, on top of messages. docs/federated.md describes it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from aiocomm import errors
+from aiocomm._fast import REDUCTION_TYPES, Operand, Request
+from aiocomm.arrays import build_dtype
+from aiocomm.core.endpoint import Endpoint
+from aiocomm.errors import ProtocolError
+from aiocomm.federated.contributions import Piece
+
+VERSION = 1
+
+# Tags. Nothing is sent with END, so a receive of it tells how the connection ended.
+HEAD, BODY, END = 0xFED0, 0xFED1, 0xFED2
+
+INLINE_BYTES = 32 << 10
+MAX_CALL_BYTES = INLINE_BYTES + 4096
+_CHUNK_BYTES = 2 << 20
+_CHUNKS_UNDER_WAY = 8
+
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        errors.AbortedError,
+        errors.AuthenticationError,
+        errors.ConfigError,
+        errors.EndpointClosedError,
+        errors.LimitError,
+        errors.MismatchError,
+        errors.NotSupportedError,
+        errors.ProtocolError,
+        errors.StateError,
+        MemoryError,
+        TimeoutError,
+    )
+}
+
+
+def describe_error(error: BaseException) -> list[str]:
+    return [type(error).__name__, str(error)]
+
+
+def build_error(name: str, text: str) -> Exception:
+    return _ERRORS.get(name, ProtocolError)(printable(text))
+
+
+def printable(text: str) -> str:
+    """A peer's words, fit for a terminal or a line of a log."""
+    return "".join(each if each.isprintable() else "?" for each in text[:1000])
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name not in REDUCTION_TYPES:
+        raise ValueError("an unknown dtype")
+    return build_dtype(["ml_dtypes", name, "<"]) if name == "bfloat16" else np.dtype(name)
+
+
+def pack(head: Sequence[Any]) -> bytes:
+    packed: bytes = msgpack.packb(head, buf_size=1024)
+    return packed
+
+
+def unpack(data: Any) -> Any:
+    try:
+        return msgpack.unpackb(data)
+    except (ValueError, TypeError):
+        raise ProtocolError("a message is not in the federated protocol") from None
+
+
+async def send(endpoint: Endpoint, head: Sequence[Any], pieces: Sequence[Piece] = ()) -> None:
+    """Send `head` with a list of the pieces. Small ones ride in it, and others follow."""
+    total = sum([contents.nbytes for _, contents in pieces])
+    inline = total <= min(INLINE_BYTES, endpoint._channel.max_message_bytes // 2)
+    listed = [(envelope, body.tobytes() if inline else body.nbytes) for envelope, body in pieces]
+    await endpoint.send(pack([*head, listed]), HEAD)
+    if not inline:
+        await _stream(
+            [contents for _, contents in pieces],
+            lambda chunk: endpoint.send(chunk if chunk.is_flat else chunk.tobytes(), BODY),
+            lambda chunk, _: None,
+        )
+
+
+def size_of(body: bytes | int) -> int:
+    return len(body) if isinstance(body, bytes) else body
+
+
+async def receive(
+    endpoint: Endpoint, bodies: Sequence[bytes | int], targets: Sequence[Operand]
+) -> None:
+    """Fill each target with the piece that was listed as its bytes, or as their number."""
+    following = []
+    for body, target in zip(bodies, targets, strict=True):
+        if size_of(body) != target.nbytes:
+            raise ProtocolError(f"{size_of(body)} bytes were announced in place of {target.nbytes}")
+        if isinstance(body, bytes):
+            target.copy_from(Operand(body, False))
+        else:
+            following.append(target)
+    if following:
+        await _stream(
+            following,
+            lambda chunk: endpoint.recv_into(chunk, BODY) if chunk.is_flat else endpoint.recv(BODY),
+            _land,
+        )
+
+
+def _land(chunk: Operand, received: Any) -> None:
+    if chunk.is_flat and received.nbytes == chunk.nbytes:
+        return
+    if not isinstance(received, bytes) or len(received) != chunk.nbytes:
+        raise ProtocolError("part of a payload has the wrong size")
+    chunk.copy_from(Operand(received, False))
+
+
+async def _stream(
+    operands: Iterable[Operand],
+    start: Callable[[Operand], Request[Any]],
+    finish: Callable[[Operand, Any], None],
+) -> None:
+    """Move chunks, a few at a time. Those that are not flat in memory need a copy each."""
+    under_way: collections.deque[tuple[Operand, Request[Any]]] = collections.deque()
+
+    async def finish_oldest() -> None:
+        chunk, request = under_way.popleft()
+        finish(chunk, await request)
+
+    try:
+        for operand in operands:
+            for offset in range(0, operand.nbytes, _CHUNK_BYTES):
+                chunk = operand.part(offset, _CHUNK_BYTES)
+                under_way.append((chunk, start(chunk)))
+                if len(under_way) >= (_CHUNKS_UNDER_WAY if chunk.is_flat else 2):
+                    await finish_oldest()
+        while under_way:
+            await finish_oldest()
+    finally:
+        for _, request in reversed(under_way):
+            request.cancel()
+            request.close()

@@ -1,0 +1,113 @@
+"""XGBoost's federated messages. They are flat protobuf: a few integers and one run of bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from aiocomm._fast import Operand, find_reduction, recycled_array
+from aiocomm.errors import NotSupportedError, ProtocolError
+from aiocomm.federated.contributions import Contribution, Piece, to_reduce
+from aiocomm.federated.wire import dtype_named
+
+SERVICE = "xgboost.collective.federated.Federated"
+METHODS = ("Allgather", "AllgatherV", "Allreduce", "Broadcast")
+MAX_MESSAGE_BYTES = 2**31 - 1
+MAX_FRAMING_BYTES = 64
+
+_DTYPES = (
+    *("float16", "float32", "float64", "long double"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+)
+_OPS = ("max", "min", "sum", "band", "bor", "bxor")
+_VARINT, _FIXED_64, _BYTES, _FIXED_32 = 0, 1, 2, 5
+_SEQUENCE, _RANK, _BUFFER, _DTYPE_OR_ROOT, _OP = range(1, 6)
+_MOST_FIELDS = 64
+
+
+class Call(NamedTuple):
+    sequence: int
+    rank: int
+    contribution: Contribution
+
+
+def read_call(method: str, message: bytes, world_size: int) -> Call:
+    numbers, buffer = _read_fields(memoryview(message))
+    rank, fourth, op = (_signed(numbers.get(each, 0)) for each in (_RANK, _DTYPE_OR_ROOT, _OP))
+    piece = Piece(b"", Operand(buffer, False))
+    if method == "Allreduce":
+        contribution = _to_reduce(piece, fourth, op, is_first=rank == 0)
+    elif method == "Broadcast":
+        if not 0 <= fourth < world_size:
+            raise ProtocolError(f"root must be from 0 to {world_size - 1}, not {fourth}")
+        contribution = Contribution(
+            ("broadcast", f"root={fourth}"), piece if rank == fourth else None
+        )
+    elif method == "Allgather":
+        contribution = Contribution(("allgather", f"{len(buffer)} bytes"), piece)
+    else:
+        contribution = Contribution(("allgatherv",), piece)
+    return Call(numbers.get(_SEQUENCE, 0), rank, contribution)
+
+
+def write_reply(pieces: Sequence[Piece]) -> bytes:
+    size = sum(piece.contents.nbytes for piece in pieces)
+    head = bytearray([1 << 3 | _BYTES])
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    head.append(size)
+    return b"".join([head, *(piece.contents for piece in pieces if piece.contents.nbytes)])
+
+
+def _to_reduce(piece: Piece, dtype: int, op: int, is_first: bool) -> Contribution:
+    if not (0 <= dtype < len(_DTYPES) and 0 <= op < len(_OPS)):
+        raise ProtocolError(f"an allreduce with the unknown data type {dtype} or operation {op}")
+    if _DTYPES[dtype] == "long double":
+        raise NotSupportedError("long double differs between machines; reduce float64 instead")
+    # gRPC's bytes cannot be overwritten, so the result needs room of its own.
+    size = piece.contents.nbytes
+    target = Operand(recycled_array((size,), dtype_named("uint8"))) if is_first else None
+    try:
+        return to_reduce(piece, find_reduction(_DTYPES[dtype], _OPS[op]), target)
+    except (TypeError, ValueError) as error:
+        raise ProtocolError(str(error)) from None
+
+
+def _read_fields(message: memoryview) -> tuple[dict[int, int], memoryview]:
+    """The integers by field number, and the buffer, uncopied. Unknown fields are skipped."""
+    numbers, buffer = {}, message[:0]
+    for _ in range(_MOST_FIELDS):
+        if not message:
+            return numbers, buffer
+        key, message = _read_varint(message)
+        number, kind = key >> 3, key & 7
+        if kind == _VARINT:
+            numbers[number], message = _read_varint(message)
+            continue
+        size = {_FIXED_64: 8, _FIXED_32: 4}.get(kind)
+        if kind == _BYTES:
+            size, message = _read_varint(message)
+        if size is None or size > len(message):
+            break
+        if (number, kind) == (_BUFFER, _BYTES):
+            buffer = message[:size]
+        message = message[size:]
+    raise _malformed()
+
+
+def _read_varint(message: memoryview) -> tuple[int, memoryview]:
+    value = 0
+    for index, byte in enumerate(message[:10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, message[index + 1 :]
+    raise _malformed()
+
+
+def _signed(value: int) -> int:
+    return value - (1 << 64) if value >> 63 else value
+
+
+def _malformed() -> ProtocolError:
+    return ProtocolError("the request is not a message of XGBoost's federated protocol")
