@@ -4,6 +4,7 @@ import click
 
 import aiocomm
 from aiocomm.cli.bench import bench_command
+from aiocomm.cli.federated import federated
 from aiocomm.cli.info import info
 from aiocomm.cli.run import run
 
@@ -16,4 +17,5 @@ def main() -> None:
 
 main.add_command(run)
 main.add_command(bench_command())
+main.add_command(federated)
 main.add_command(info)

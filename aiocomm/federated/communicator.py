@@ -219,7 +219,10 @@ class FederatedCommunicator:
         try:
             if failure is None and self._turn.locked():
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._worker.get_option("close_timeout")), self._turn:
+                    async with (
+                        asyncio.timeout(self._worker.get_option("close_timeout")),
+                        self._turn,
+                    ):
                         pass
         except BaseException as error:
             failure = type(error)

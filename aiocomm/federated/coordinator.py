@@ -93,7 +93,9 @@ class Coordinator:
                 for _ in result.steps:
                     await asyncio.sleep(0)
             except MemoryError:
-                outcome.verdict = MemoryError(f"the server had no memory for round {outcome.number}")
+                outcome.verdict = MemoryError(
+                    f"the server had no memory for round {outcome.number}"
+                )
         if isinstance(outcome.verdict, Exception):
             raise copy.copy(outcome.verdict)
         return result.pieces
@@ -140,7 +142,9 @@ class Coordinator:
         if absent := set(range(self.rounds.world_size)).difference(outcome.contributors):
             who = f"{len(outcome.contributors)} ranks, without {name_ranks(absent)},"
         what = f"{outcome.kind} of {format_size(nbytes)}" if nbytes else outcome.kind
-        log.info("%s, round %d: %s from %s in %.3f s", self._name, outcome.number, what, who, seconds)
+        log.info(
+            "%s, round %d: %s from %s in %.3f s", self._name, outcome.number, what, who, seconds
+        )
 
 
 def check_name(names: Sequence[str] | None, rank: int, certified: Collection[str]) -> None:

@@ -220,7 +220,9 @@ class Reception:
             raise ProtocolError(f"rank {rank} sent a bad {kind[:20]}: {error}") from None
         raise ProtocolError(f"rank {rank} sent a malformed or unknown call, {kind[:20]!r}")
 
-    async def _answer(self, party: _Party, outcome: Outcome | None, has_result: bool = False) -> None:
+    async def _answer(
+        self, party: _Party, outcome: Outcome | None, has_result: bool = False
+    ) -> None:
         if outcome is None:
             return await wire.send(party.endpoint, ["result", 0, [], ["barrier"]])
         place = [outcome.number, outcome.contributors]

@@ -162,7 +162,9 @@ class Rounds:
             seat.offset = latest.number - call
             return latest
         past = self._closed.get(number)
-        if past is not None and (isinstance(past.verdict, Exception) or past.signature == signature):
+        if past is not None and (
+            isinstance(past.verdict, Exception) or past.signature == signature
+        ):
             return past
         advice = "call latest() to catch up" if self._replays else "restart every worker"
         raise StateError(

@@ -69,7 +69,10 @@ class XGBoostPort:
                 "cannot present a token; pass tls=..., or insecure=True if you trust the network"
             )
         credentials = _credentials(options)
-        most = min(options.max_message_bytes + xgboost_wire.MAX_FRAMING_BYTES, xgboost_wire.MAX_MESSAGE_BYTES)
+        most = min(
+            options.max_message_bytes + xgboost_wire.MAX_FRAMING_BYTES,
+            xgboost_wire.MAX_MESSAGE_BYTES,
+        )
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             method: grpc.unary_unary_rpc_method_handler(functools.partial(self._serve, method))
             for method in xgboost_wire.METHODS

@@ -1,0 +1,62 @@
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import aiocomm
+from aiocomm.federated import FederatedCommunicator, FederatedServer
+from tests.support import PeerProcess, until
+
+ROOT = Path(aiocomm.__file__).parent.parent
+
+
+@contextlib.asynccontextmanager
+async def federation(size=3, transport="tcp", **settings):
+    """A server and all its parties, on this loop."""
+    async with FederatedServer(size, **settings) as server, contextlib.AsyncExitStack() as stack:
+        parties = [party(server, rank, size, transport) for rank in range(size)]
+        yield server, [await stack.enter_async_context(each) for each in parties]
+
+
+def party(server, rank, size=3, transport="tcp", **options):
+    return FederatedCommunicator(
+        rank, size, server.address, shared_memory=transport == "shm", **options
+    )
+
+
+async def each(parties, call):
+    """What `call` gives or raises on every party."""
+    return await asyncio.gather(*map(call, parties), return_exceptions=True)
+
+
+async def arrived(server, *ranks):
+    rounds = server._reception._coordinator.rounds
+    await until(lambda: set(rounds.arrivals) == set(ranks))
+
+
+def pass_deadline(server):
+    """In place of a short `round_timeout`, which a busy machine would pass too soon."""
+    server._reception._coordinator._close_round()
+
+
+@contextlib.contextmanager
+def python(*arguments, stderr=None):
+    with subprocess.Popen(
+        [sys.executable, "-u", *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        bufsize=0,
+        cwd=ROOT,
+        env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "no_grpc_proxy": "127.0.0.1"},
+    ) as process:
+        try:
+            yield PeerProcess(process)
+        finally:
+            process.kill()
+
+
+def tls_flags(tls):
+    return ["--tls-cert", tls.cert, "--tls-key", tls.key, "--tls-ca", tls.ca]

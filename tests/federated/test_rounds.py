@@ -1,0 +1,134 @@
+"""The state machine, without I/O."""
+
+import numpy as np
+import pytest
+
+from aiocomm import AbortedError, ConfigError, MismatchError, StateError
+from aiocomm._fast import Operand
+from aiocomm.federated.contributions import Contribution, Piece, Result
+from aiocomm.federated.rounds import REMEMBERED_ROUNDS, Rounds
+
+AVERAGE, BARRIER = Contribution(("average",)), Contribution(("barrier",))
+
+
+def seated(size=3, **settings):
+    rounds = Rounds(size, **settings)
+    for rank in range(size):
+        rounds.join(rank, b"first")
+    return rounds
+
+
+def play(rounds, call, contribution, ranks=(0, 1, 2)):
+    for rank in ranks:
+        assert rounds.arrive(rank, call, contribution) is None
+    return rounds.close()
+
+
+def test_a_repeated_call_counts_once_and_gets_the_same_outcome():
+    rounds = seated()
+    for rank in (0, 0, 1):
+        rounds.arrive(rank, 1, BARRIER)
+    assert not rounds.is_complete
+    outcome = play(rounds, 1, BARRIER, [2])
+    assert rounds.arrive(0, 1, BARRIER) is outcome
+    assert not rounds.arrivals
+
+
+@pytest.mark.parametrize(
+    ("contribution", "ranks", "succeeds"),
+    [(AVERAGE, [0, 2], True), (AVERAGE, [0], False), (BARRIER, [0, 2], False)],
+)
+def test_only_an_average_with_its_quorum_survives_the_deadline(contribution, ranks, succeeds):
+    outcome = play(seated(quorum=2), 1, contribution, ranks)
+    assert isinstance(outcome.verdict, Result if succeeds else TimeoutError)
+
+
+def test_a_latecomer_skips_to_the_current_average():
+    rounds = seated(quorum=2)
+    *_, current = (play(rounds, call, AVERAGE, [0, 1]) for call in range(1, 40))
+    assert rounds.arrive(2, 1, AVERAGE) is current
+    assert rounds.arrive(2, 2, AVERAGE) is None
+
+
+def test_stale_and_early_calls_are_refused_and_change_nothing():
+    rounds = seated()
+    for call in range(1, REMEMBERED_ROUNDS + 2):
+        play(rounds, call, BARRIER)
+    for call, contribution, words in [
+        (1, BARRIER, "stale"),
+        (5, AVERAGE, "stale"),
+        (99, BARRIER, "only"),
+    ]:
+        with pytest.raises(StateError, match=words):
+            rounds.arrive(0, call, contribution)
+    assert not rounds.arrivals
+
+
+def test_a_large_result_is_remembered_for_one_round():
+    rounds = seated()
+    large = Contribution(("allgather",), Piece(b"", Operand(np.empty(1 << 20))))
+    outcome = play(rounds, 1, large)
+    assert rounds.arrive(0, 1, large) is outcome
+    play(rounds, 2, large)
+    with pytest.raises(StateError, match="stale"):
+        rounds.arrive(0, 1, large)
+
+
+def test_a_mismatch_is_reported_ahead_of_a_missing_rank():
+    rounds = seated()
+    rounds.arrive(0, 1, AVERAGE)
+    assert isinstance(play(rounds, 1, BARRIER, [2]).verdict, MismatchError)
+
+
+def test_a_seat_is_its_sessions_until_another_takes_it():
+    rounds = seated()
+    with pytest.raises(ConfigError, match="connected already"):
+        rounds.join(0, b"second")
+    rounds.depart(0, in_order=False)
+    rounds.join(0, b"second")
+    with pytest.raises(AbortedError, match="lost its place"):
+        rounds.join(0, b"first", resuming=True)
+
+
+def test_a_job_survives_losing_every_connection():
+    rounds = seated()
+    outcome = play(rounds, 1, AVERAGE)
+    for rank in range(3):
+        rounds.depart(rank, in_order=False)
+    rounds.join(1, b"first", resuming=True)
+    assert rounds.arrive(1, 1, AVERAGE) is outcome
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_nothing_of_a_job_reaches_the_next(in_order):
+    rounds = seated()
+    play(rounds, 1, AVERAGE)
+    rounds.arrive(0, 2, AVERAGE)
+    for rank in range(3):
+        rounds.depart(rank, in_order)
+    rounds.join(1, b"second")
+    assert (rounds.job, rounds.number, rounds.arrivals) == (2, 1, {})
+    assert rounds.catch_up(1, 1) is None
+
+
+def test_a_party_early_for_the_next_job_keeps_its_contribution():
+    rounds = seated()
+    play(rounds, 1, AVERAGE)
+    rounds.depart(0, in_order=True)
+    rounds.join(0, b"second")
+    rounds.arrive(0, 1, BARRIER)
+    for rank in (1, 2):
+        rounds.depart(rank, in_order=True)
+        rounds.join(rank, b"second")
+    outcome = play(rounds, 1, BARRIER, [1, 2])
+    assert (rounds.job, outcome.number, outcome.contributors) == (2, 1, (0, 1, 2))
+
+
+def test_catching_up_goes_on_after_the_average_and_past_failed_rounds():
+    rounds = seated()
+    average = play(rounds, 1, AVERAGE)
+    play(rounds, 2, BARRIER, [0, 1])
+    rounds.depart(2, in_order=False)
+    rounds.join(2, b"second")
+    assert rounds.catch_up(2, 1) is average
+    assert rounds.arrive(2, 1, BARRIER) is None
