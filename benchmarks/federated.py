@@ -179,7 +179,12 @@ def main(quick: bool) -> None:
             times = measure([our_batch, their_batch], nbytes, batches, seconds)
             ratio = times[1] / times[0]
             verdict = "met" if ratio >= target else "MISSED"
-            cells = (*(format_seconds(float(f"{each:.3g}")) for each in times), f"{ratio:.1f}x", f"{target}x", verdict)
+            cells = (
+                *(format_seconds(float(f"{each:.3g}")) for each in times),
+                f"{ratio:.1f}x",
+                f"{target}x",
+                verdict,
+            )
             click.echo(row(format_size(nbytes), *cells))
 
 

@@ -9,16 +9,15 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 
-from aiocomm._fast import REDUCTION_TYPES, Arithmetic, Operand, Parcel, Request
+from aiocomm._fast import REDUCTION_TYPES, Arithmetic, Deal, Operand, Request
 from aiocomm.address import Address, AddressLike
 from aiocomm.collectives.communicator import _check_place
-from aiocomm.collectives.unpacking import Unpacking
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.worker import Worker
 from aiocomm.errors import (
@@ -33,19 +32,13 @@ from aiocomm.errors import (
 from aiocomm.federated import models, wire
 from aiocomm.federated.connection import Connection
 from aiocomm.federated.contributions import Piece
+from aiocomm.federated.wire import Room
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class _Place(NamedTuple):
-    """Where a round's pieces go, and how to make the call's result once they are there."""
-
-    targets: Sequence[Operand]
-    result: Callable[[], Any]
-
-
-_Placer = Callable[[list[str], list[bytes]], _Place]  # from the round's kind and envelopes
+_Placer = Callable[[list[str], list[bytes]], Room]  # from the round's kind and envelopes
 
 
 def _when_connected(
@@ -120,10 +113,10 @@ class FederatedCommunicator:
         arithmetic = Arithmetic(x, op)
         arithmetic.aim(out, arithmetic.array)
         assert arithmetic.target is not None
-        place = _Place([arithmetic.target], arithmetic.result)
+        room = Room([arithmetic.target], arithmetic.result)
         terms = [REDUCTION_TYPES[arithmetic.reduction.type_code], arithmetic.reduction.op]
         piece = Piece(wire.pack(arithmetic.array.shape), arithmetic.source)
-        return self._start("allreduce", terms, piece, lambda *_: place)
+        return self._start("allreduce", terms, piece, lambda *_: room)
 
     @_when_connected
     def average(self, arrays: Any, weight: float = 1) -> Request[Any]:
@@ -136,11 +129,11 @@ class FederatedCommunicator:
             raise TypeError(f"weight must be a number, not a {type(weight).__name__}")
         if not 0 <= float(weight) < math.inf:
             raise ValueError(f"weight must be finite and at least 0, not {weight}")
-        piece = self._piece(models.as_arrays(arrays))
+        piece = _piece_of(self._deal("allgather", models.as_arrays(arrays)))
 
-        def placer(_: list[str], envelopes: list[bytes]) -> _Place:
-            targets, result = self._unpack(Unpacking(None), envelopes, 1)
-            return _Place(targets, lambda: models.shaped_like(arrays, result()[0]))
+        def placer(_: list[str], envelopes: list[bytes]) -> Room:
+            targets, result = wire.room_for_one(envelopes, self._connection.max_message_bytes)
+            return Room(targets, lambda: models.shaped_like(arrays, result()))
 
         return self._start("average", [float(weight)], piece, placer)
 
@@ -153,35 +146,18 @@ class FederatedCommunicator:
         root = operator.index(root)
         if not 0 <= root < self._world_size:
             raise ValueError(f"root must be from 0 to {self._world_size - 1}, not {root}")
-        piece = None
-        if self._rank == root:
-            if data is None or data is out:
-                data, out = out, None
-            piece = self._piece(data)
-        unpacking = Unpacking(out)
-
-        def placer(_: list[str], envelopes: list[bytes]) -> _Place:
-            if piece is not None and out is None:
-                return _Place([], lambda: data)
-            return _Place(self._unpack(unpacking, envelopes, 1).targets, unpacking.one_result)
-
-        return self._start("broadcast", [root, out is not None], piece, placer)
+        deal = self._deal("broadcast", data, root, out)
+        return self._start_deal(deal, [root, bool(deal.sources)])
 
     @_when_connected
     def allgather(self, data: Any, *, out: Any = None) -> Request[Any]:
         """Give every rank's data as a list by rank, or `out` filled with it in rank order."""
-        unpacking = Unpacking(out)
-        return self._start(
-            "allgather",
-            [],
-            self._piece(data),
-            lambda _, envelopes: self._unpack(unpacking, envelopes, self._world_size),
-        )
+        return self._start_deal(self._deal("allgather", data, 0, out), [])
 
     @_when_connected
     def barrier(self) -> Request[None]:
         """Wait until every rank has called it."""
-        return self._start("barrier", [], None, lambda *_: _Place([], lambda: None))
+        return self._start("barrier", [], None, lambda *_: Room([], lambda: None))
 
     @_when_connected
     def latest(self) -> Request[Any]:
@@ -234,30 +210,28 @@ class FederatedCommunicator:
 
     # Pieces.
 
-    def _piece(self, data: Any) -> Piece:
-        parcel = Parcel(data, self._engine.budget.max_message_bytes)
-        return Piece(parcel.envelope, parcel.contents)
+    def _deal(self, name: str, data: Any, root: int = 0, out: Any = None) -> Deal:
+        limit = self._engine.budget.max_message_bytes
+        return Deal(name, self._rank, self._world_size, limit, data, root, out)
 
-    def _unpack(self, unpacking: Unpacking, envelopes: list[bytes], count: int) -> _Place:
-        if len(envelopes) != count:
-            raise ProtocolError(f"the server sent {len(envelopes)} payloads in place of {count}")
-        landings = unpacking.land(envelopes, self._connection.max_message_bytes)
-        return _Place([landing.contents for landing in landings], unpacking.results)
-
-    def _place_any(self, what: list[str], envelopes: list[bytes]) -> _Place:
+    def _place_any(self, what: list[str], envelopes: list[bytes]) -> Room:
         match what:
             case ["allreduce", str(described)]:
                 dtype = wire.dtype_named(described.partition("[")[0])
                 array = np.empty(wire.unpack(envelopes[0]), dtype)
-                return _Place([Operand(array)], lambda: array if array.ndim else array[()])
+                return Room([Operand(array)], lambda: array if array.ndim else array[()])
             case ["allgather"]:
-                return self._unpack(Unpacking(None), envelopes, self._world_size)
+                return wire.room_in(self._deal("allgather", None), envelopes)
             case ["average" | "broadcast"]:
-                unpacking = Unpacking(None)
-                return _Place(self._unpack(unpacking, envelopes, 1).targets, unpacking.one_result)
-        return _Place([], lambda: None)
+                return wire.room_for_one(envelopes, self._connection.max_message_bytes)
+        return Room([], lambda: None)
 
     # Rounds.
+
+    def _start_deal(self, deal: Deal, terms: list[Any]) -> Request[Any]:
+        return self._start(
+            deal.name, terms, _piece_of(deal), lambda _, envelopes: wire.room_in(deal, envelopes)
+        )
 
     def _start(
         self, kind: str, terms: list[Any], piece: Piece | None, placer: _Placer
@@ -289,36 +263,38 @@ class FederatedCommunicator:
 
     async def _ask(self, kind: str, terms: list[Any], pieces: list[Piece], placer: _Placer) -> Any:
         """Ask until an answer comes. The server knows a repeated call by its number."""
-        call, place = self._next_call, None
+        call = self._next_call
         while True:
             endpoint = await self._connection.endpoint()
             self._connection.has_called = True
             try:
+                # If `out` is the input, a broken answer has spoilt it. That is harmless: the round
+                # has closed, so the server ignores what is sent again.
                 await wire.send(endpoint, [kind, call, terms], pieces)
                 answer = await self._hear(endpoint, call + (kind != "latest"))
-                if not isinstance(answer, Exception):
-                    what, listed = answer
-                    place = place or placer(what, [envelope for envelope, _ in listed])
-                    await wire.receive(endpoint, [body for _, body in listed], place.targets)
+                if isinstance(answer, Exception):
+                    break
+                what, listed = answer
+                room = placer(what, [envelope for envelope, _ in listed])
+                await wire.receive(endpoint, [body for _, body in listed], room.targets)
             except (PeerFailedError, EndpointClosedError):
-                # A latecomer may get a later round next time. One that fills `out` never does.
-                place = None if kind in ("average", "latest") else place
                 self._connection.drop(endpoint)
-                continue
             except BaseException:
                 self._connection.drop(endpoint)
                 raise
-            if isinstance(answer, Exception):
-                raise answer
-            assert place is not None
-            try:
-                return place.result()
-            except (AiocommError, MemoryError):
-                raise
-            except Exception as error:  # whatever decoding a party's bytes can raise
-                raise ProtocolError(
-                    f"round {self._round} has unreadable data: {wire.printable(str(error))}"
-                ) from None
+            else:
+                return self._decode(room)
+        raise answer
+
+    def _decode(self, room: Room) -> Any:
+        try:
+            return room.result()
+        except (AiocommError, MemoryError):
+            raise
+        except Exception as error:  # whatever decoding a party's bytes can raise
+            raise ProtocolError(
+                f"round {self._round} has unreadable data: {wire.printable(str(error))}"
+            ) from None
 
     async def _hear(
         self, endpoint: Endpoint, next_call: int
@@ -335,3 +311,8 @@ class FederatedCommunicator:
                 raise ProtocolError("the server's answer is not in the federated protocol")
         self._round, self._contributors, self._next_call = number, tuple(ranks), next_call
         return answer
+
+
+def _piece_of(deal: Deal) -> Piece | None:
+    [parcel] = deal.parcels
+    return None if parcel is None else Piece(parcel.envelope, parcel.contents)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocomm._fast import Landing, Operand, Reduction, find_reduction, recycled_array
+from aiocomm._fast import Operand, Reduction, find_reduction, recycled_array
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.errors import (
     AiocommError,
@@ -166,12 +166,12 @@ class Reception:
     async def _take_part(
         self, party: _Party, kind: str, call: int, terms: list[Any], listed: list[Any]
     ) -> None:
-        piece, landing = await self._receive(party, listed, is_raw=kind == "allreduce")
+        piece, room = await self._receive(party, listed, is_raw=kind == "allreduce")
         party.is_owed_answer = True
         try:
-            brought = self._check(party.rank, kind, terms, piece, landing)
+            brought = self._check(party.rank, kind, terms, piece, room)
             closing = self._coordinator.contribute(party.rank, call, brought)
-            del brought, piece, landing  # so that the round alone decides how long they live
+            del brought, piece, room  # so that the round alone decides how long they live
             outcome = await closing
         except (StateError, NotSupportedError, EndpointClosedError) as error:
             if not self._is_stopping:
@@ -183,7 +183,7 @@ class Reception:
 
     async def _receive(
         self, party: _Party, listed: list[Any], is_raw: bool
-    ) -> tuple[Piece | None, Landing | None]:
+    ) -> tuple[Piece | None, wire.Room | None]:
         match listed:
             case []:
                 return None, None
@@ -193,20 +193,20 @@ class Reception:
                 raise ProtocolError(f"rank {party.rank} sent a malformed payload")
         if not 0 <= size <= limit:
             raise LimitError(f"rank {party.rank}'s {size} bytes pass max_message_bytes ({limit})")
-        landing = None if is_raw else Landing(envelope, size)
-        contents = Operand(recycled_array((size,), _BYTE)) if landing is None else landing.contents
+        room = None if is_raw else wire.room_for_one([envelope], size)
+        contents = Operand(recycled_array((size,), _BYTE)) if room is None else room.targets[0]
         await wire.receive(party.endpoint, [body], [contents])
-        return Piece(envelope, contents), landing
+        return Piece(envelope, contents), room
 
     def _check(
-        self, rank: int, kind: str, terms: list[Any], piece: Piece | None, landing: Landing | None
+        self, rank: int, kind: str, terms: list[Any], piece: Piece | None, room: wire.Room | None
     ) -> Contribution:
         try:
             match kind, terms:
                 case "allreduce", [str(dtype), str(op)] if piece:
                     return to_reduce(piece, _reduction(dtype, op))
-                case "average", [float(weight)] if landing and 0 <= weight < math.inf:
-                    return _to_average(piece, landing, weight)
+                case "average", [float(weight)] if piece and room and 0 <= weight < math.inf:
+                    return _to_average(piece, room.result(), weight)
                 case "broadcast", [int(root), bool()] if 0 <= root < self._world_size:
                     if (piece is not None) == (rank == root):
                         return Contribution((kind, f"root={root}"), piece)
@@ -247,10 +247,10 @@ def _reduction(dtype: str, op: str) -> Reduction:
     return find_reduction(wire.dtype_named(dtype), op)
 
 
-def _to_average(piece: Piece | None, landing: Landing, weight: float) -> Contribution:
-    found = list(models.leaves(landing.result()))
+def _to_average(piece: Piece, model: Any, weight: float) -> Contribution:
+    found = list(models.leaves(model))
     arrays = [array.reshape(-1) for _, array in found if array is not None]
-    if sum(array.nbytes for array in arrays) > landing.body_size:
+    if sum(array.nbytes for array in arrays) > piece.contents.nbytes:
         raise ValueError("its arrays overlap")
     signature = ("average", *(description for description, _ in found))
     return Contribution(signature, piece, arrays=arrays, weight=weight)

@@ -96,13 +96,13 @@ class FederatedServer:
             raise StateError("a server starts only once; make a new one")
         self._entered = True
         try:
-            await self._worker.listen(self._wanted.host, self._wanted.port)
             if self._xgboost_wanted is not None:
                 from aiocomm.federated.xgboost_port import XGBoostPort
 
                 port = XGBoostPort(self._world_size, self._round_timeout, self._names)
                 await port.start(self._xgboost_wanted, self._worker._options)
                 self._xgboost = port
+            await self._worker.listen(self._wanted.host, self._wanted.port)
         except BaseException as error:
             await self._shut_down(type(error))
             raise

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
 from aiocomm import errors
-from aiocomm._fast import REDUCTION_TYPES, Operand, Request
+from aiocomm._fast import REDUCTION_TYPES, Deal, Operand, Request
 from aiocomm.arrays import build_dtype
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.errors import ProtocolError
@@ -42,6 +42,24 @@ _ERRORS: dict[str, type[Exception]] = {
         TimeoutError,
     )
 }
+
+
+class Room(NamedTuple):
+    """Where pieces go, and how to make data of them once they are there."""
+
+    targets: Sequence[Operand]
+    result: Callable[[], Any]
+
+
+def room_in(deal: Deal, envelopes: list[bytes]) -> Room:
+    if len(envelopes) != len(deal.sources):
+        raise ProtocolError(f"{len(envelopes)} payloads came in place of {len(deal.sources)}")
+    deal.land(envelopes)
+    return Room([target for target in deal.incoming if target is not None], deal.result)
+
+
+def room_for_one(envelopes: list[bytes], limit: int) -> Room:
+    return room_in(Deal("broadcast", 1, 2, limit, None, 0, None), envelopes)
 
 
 def describe_error(error: BaseException) -> list[str]:

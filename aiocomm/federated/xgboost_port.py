@@ -61,7 +61,10 @@ class XGBoostPort:
 
     async def start(self, wanted: Address, options: Options) -> None:
         # The one address that the worker would choose; gRPC would bind all that a name has.
-        targets = await sockets.resolve(wanted.host, wanted.port)
+        try:
+            targets = await sockets.resolve(wanted.host, wanted.port)
+        except socket.gaierror as error:
+            raise ConfigError(f"cannot listen on {wanted.host!r}: {error.strerror}") from None
         target = min(targets, key=lambda target: target.family != socket.AF_INET)
         if not (sockets.is_loopback(target.address[0]) or options.tls or options.insecure):
             raise ConfigError(
@@ -170,4 +173,7 @@ def _credentials(options: Options) -> grpc.ServerCredentials | None:
 
 
 def _certificate_names(context: grpc.aio.ServicerContext[bytes, bytes]) -> list[str]:
-    return [name.decode(errors="replace") for name in context.peer_identities() or ()]
+    """As `Peer.certificate_names` has them."""
+    found = context.auth_context()
+    names = [*found.get("peer_dns", ()), *found.get("peer_ip", ())]
+    return [name.decode(errors="replace") for name in names or found.get("x509_common_name", ())]

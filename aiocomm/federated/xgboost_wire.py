@@ -76,7 +76,8 @@ def _to_reduce(piece: Piece, dtype: int, op: int, is_first: bool) -> Contributio
 
 def _read_fields(message: memoryview) -> tuple[dict[int, int], memoryview]:
     """The integers by field number, and the buffer, uncopied. Unknown fields are skipped."""
-    numbers, buffer = {}, message[:0]
+    numbers: dict[int, int] = {}
+    buffer = message[:0]
     for _ in range(_MOST_FIELDS):
         if not message:
             return numbers, buffer

@@ -164,7 +164,9 @@ async def test_average_weighs_each_array_and_keeps_its_dtype():
 async def test_average_keeps_structure_and_ignores_a_weight_of_zero():
     async with federation() as (_, parties):
         models = [[(np.nan, 0), {}], [(1.0, 2), {}], [(4.0, 7), {}]]
-        results = await each(parties, lambda c: c.average(models[c.rank], weight=c.rank * 2.0**1022))
+        results = await each(
+            parties, lambda c: c.average(models[c.rank], weight=c.rank * 2.0**1022)
+        )
         assert results == [[(3.0, 5), {}]] * 3
         [most, *_] = await each(parties, lambda c: c.average(np.array([2**63 - 1])))
         assert most[0] > 2**63 - 2000
