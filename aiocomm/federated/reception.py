@@ -225,13 +225,21 @@ class Reception:
     ) -> None:
         if outcome is None:
             return await wire.send(party.endpoint, ["result", 0, [], ["barrier"]])
+        limit = party.endpoint._channel.max_message_bytes
+        letter = outcome.answers.get((limit, has_result))
+        if letter is None:
+            letter = await self._compose(outcome, limit, has_result)
+            outcome.answers = {(limit, has_result): letter}
+        await wire.post(party.endpoint, letter)
+
+    async def _compose(self, outcome: Outcome, limit: int, has_result: bool) -> wire.Letter:
         place = [outcome.number, outcome.contributors]
         try:
             pieces = await self._coordinator.pieces_of(outcome)
         except (MismatchError, TimeoutError, MemoryError) as error:
-            return await wire.send(party.endpoint, ["failed", *place, *wire.describe_error(error)])
+            return wire.compose(["failed", *place, *wire.describe_error(error)], (), limit)
         what = outcome.signature[: 2 if outcome.kind == "allreduce" else 1]
-        await wire.send(party.endpoint, ["result", *place, what], () if has_result else pieces)
+        return wire.compose(["result", *place, what], () if has_result else pieces, limit)
 
 
 async def _ends_in_order(endpoint: Endpoint) -> bool:

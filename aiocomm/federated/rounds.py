@@ -32,7 +32,8 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from aiocomm.errors import AbortedError, ConfigError, MismatchError, StateError
 from aiocomm.federated.contributions import Contribution, Result
@@ -68,6 +69,8 @@ class Outcome:
     signature: tuple[str, ...]
     contributors: tuple[int, ...]
     verdict: Result | Exception
+    answers: dict[object, Any] = field(default_factory=dict)
+    """For a protocol to keep its answer in, which is mostly the same for every party."""
 
     @property
     def kind(self) -> str:
@@ -221,9 +224,9 @@ class Rounds:
     def _remember(self, outcome: Outcome) -> None:
         self._closed.pop(outcome.number - REMEMBERED_ROUNDS, None)
         before = self._closed.get(outcome.number - 1)
-        if before and isinstance(before.verdict, Result):  # noqa: SIM102
-            if before.verdict.nbytes > _SMALL_RESULT_BYTES:
-                del self._closed[before.number]
+        result = before.verdict if before else None
+        if isinstance(result, Result) and result.nbytes > _SMALL_RESULT_BYTES:
+            del self._closed[outcome.number - 1]
         if isinstance(outcome.verdict, Exception):
             self._closed[outcome.number] = outcome
         elif self._replays:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -44,6 +44,9 @@ _ERRORS: dict[str, type[Exception]] = {
 }
 
 
+Letter = tuple[bytes, list[Operand]]
+
+
 class Room(NamedTuple):
     """Where pieces go, and how to make data of them once they are there."""
 
@@ -82,7 +85,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 def pack(head: Sequence[Any]) -> bytes:
-    packed: bytes = msgpack.packb(head, buf_size=1024)
+    packed: bytes = msgpack.Packer(buf_size=8192).pack(head)
     return packed
 
 
@@ -93,18 +96,34 @@ def unpack(data: Any) -> Any:
         raise ProtocolError("a message is not in the federated protocol") from None
 
 
-async def send(endpoint: Endpoint, head: Sequence[Any], pieces: Sequence[Piece] = ()) -> None:
-    """Send `head` with a list of the pieces. Small ones ride in it, and others follow."""
-    total = sum([contents.nbytes for _, contents in pieces])
-    inline = total <= min(INLINE_BYTES, endpoint._channel.max_message_bytes // 2)
-    listed = [(envelope, body.tobytes() if inline else body.nbytes) for envelope, body in pieces]
-    await endpoint.send(pack([*head, listed]), HEAD)
-    if not inline:
+def compose(head: Sequence[Any], pieces: Sequence[Piece], limit: int) -> Letter:
+    """`head` with a list of the pieces. Small ones ride in it, and others follow."""
+    listed: list[tuple[bytes, bytes | int]] = []
+    following = []
+    room = min(INLINE_BYTES, limit // 2)
+    for envelope, contents in pieces:
+        if contents.nbytes <= room:
+            room -= contents.nbytes
+            listed.append((envelope, contents.tobytes()))
+        else:
+            following.append(contents)
+            listed.append((envelope, contents.nbytes))
+    return pack([*head, listed]), following
+
+
+async def post(endpoint: Endpoint, letter: Letter) -> None:
+    head, following = letter
+    await endpoint.send(head, HEAD)
+    if following:
         await _stream(
-            [contents for _, contents in pieces],
+            following,
             lambda chunk: endpoint.send(chunk if chunk.is_flat else chunk.tobytes(), BODY),
             lambda chunk, _: None,
         )
+
+
+def send(endpoint: Endpoint, head: Sequence[Any], pieces: Sequence[Piece] = ()) -> Awaitable[None]:
+    return post(endpoint, compose(head, pieces, endpoint._channel.max_message_bytes))
 
 
 def size_of(body: bytes | int) -> int:

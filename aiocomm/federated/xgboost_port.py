@@ -119,10 +119,10 @@ class XGBoostPort:
             job = self._running if call.sequence else self._starting
             outcome = await self._take_part(job, call)
             pieces = await job.pieces_of(outcome)
-            size = sum(piece.contents.nbytes for piece in pieces)
-            if size > xgboost_wire.MAX_MESSAGE_BYTES - xgboost_wire.MAX_FRAMING_BYTES:
-                raise LimitError(f"a result of {size} bytes is more than gRPC can carry")
-            return xgboost_wire.write_reply(pieces)
+            if not outcome.answers:
+                outcome.answers[method] = xgboost_wire.write_reply(pieces)
+            reply: bytes = outcome.answers[method]
+            return reply
         except tuple(_STATUS) as error:
             if outcome is None and not self._is_stopping:
                 log.warning("refused the XGBoost worker at %s: %s", context.peer(), error)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiocomm._fast import Operand, find_reduction, recycled_array
-from aiocomm.errors import NotSupportedError, ProtocolError
+from aiocomm.errors import LimitError, NotSupportedError, ProtocolError
 from aiocomm.federated.contributions import Contribution, Piece, to_reduce
 from aiocomm.federated.wire import dtype_named
 
@@ -52,6 +52,8 @@ def read_call(method: str, message: bytes, world_size: int) -> Call:
 
 def write_reply(pieces: Sequence[Piece]) -> bytes:
     size = sum(piece.contents.nbytes for piece in pieces)
+    if size > MAX_MESSAGE_BYTES - MAX_FRAMING_BYTES:
+        raise LimitError(f"a result of {size} bytes is more than gRPC can carry")
     head = bytearray([1 << 3 | _BYTES])
     while size >= 0x80:
         head.append(size & 0x7F | 0x80)

@@ -46,9 +46,9 @@ async def xgboost_address(server):
     return (await server.line()).removeprefix("listening for XGBoost on ")
 
 
-async def run_job(workers, address, identities=(None,) * 3):
+async def run_job(workers, address, identities=(None,) * 3, is_aiocomm=True):
     for worker, tls in zip(workers, identities, strict=True):
-        settings = {"federated_server_address": address}
+        settings = {"federated_server_address": address, "is_aiocomm": is_aiocomm}
         if tls is not None:
             settings["federated_server_cert_path"] = str(tls.ca)
             settings["federated_client_key_path"] = str(tls.key)
@@ -77,7 +77,7 @@ def test_stock_workers_predict_as_they_do_against_xgboosts_own_server(tmp_path):
         port = stack.enter_context(xgboosts_own_server())
         workers = [stack.enter_context(python(WORKER, rank)) for rank in range(3)]
         await until(lambda: is_listening(port), 90)
-        expected = await run_job(workers, f"127.0.0.1:{port}")
+        expected = await run_job(workers, f"127.0.0.1:{port}", is_aiocomm=False)
         assert expected[0]["accuracy"] > 0.8
         address = await xgboost_address(plain)
         for reports in (
