@@ -37,6 +37,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
+_pack_shape = functools.lru_cache(maxsize=64)(wire.pack)
 _Placer = Callable[[list[str], list[bytes]], Room]  # from the round's kind and envelopes
 
 
@@ -114,7 +115,7 @@ class FederatedCommunicator:
         assert arithmetic.target is not None
         room = Room([arithmetic.target], arithmetic.result)
         terms = [REDUCTION_TYPES[arithmetic.reduction.type_code], arithmetic.reduction.op]
-        piece = Piece(wire.pack(arithmetic.array.shape), arithmetic.source)
+        piece = Piece(_pack_shape(arithmetic.array.shape), arithmetic.source)
         return self._start("allreduce", terms, piece, lambda *_: room)
 
     @_when_connected
@@ -264,7 +265,7 @@ class FederatedCommunicator:
         """Ask until an answer comes. The server knows a repeated call by its number."""
         call = self._next_call
         while True:
-            endpoint = await self._connection.endpoint()
+            endpoint = self._connection.live() or await self._connection.endpoint()
             self._connection.has_called = True
             try:
                 # If `out` is the input, a broken answer has spoilt it. That is harmless: the round
@@ -300,7 +301,7 @@ class FederatedCommunicator:
     ) -> tuple[list[str], list[Any]] | Exception:
         answer: tuple[list[str], list[Any]] | Exception
         match wire.unpack(await endpoint.recv(wire.HEAD)):
-            case ["result", int(number), list(ranks), list(what), list(listed)]:
+            case ["result", int() as number, list() as ranks, list() as what, list() as listed]:
                 answer = what, listed
             case ["failed", int(number), list(ranks), str(name), str(text), *_]:
                 answer = wire.build_error(name, text)

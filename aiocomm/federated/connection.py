@@ -49,14 +49,18 @@ class Connection:
         self._endpoint = await self._join(self._worker.get_option("timeout"))
         self._keeper = asyncio.create_task(self._keep(self._endpoint), name="federated connection")
 
+    def live(self) -> Endpoint | None:
+        endpoint = self._endpoint
+        return None if self._error or endpoint is None or endpoint.closed else endpoint
+
     async def endpoint(self) -> Endpoint:
-        """The live endpoint, or the error that ended the connection for good."""
-        while self._error is None:
-            if self._endpoint is not None and not self._endpoint.closed:
-                return self._endpoint
+        """Wait for a live endpoint, or raise the error that ended the connection for good."""
+        while (endpoint := self.live()) is None:
+            if self._error is not None:
+                raise copy.copy(self._error)
             self._changed.clear()
             await self._changed.wait()
-        raise copy.copy(self._error)
+        return endpoint
 
     def drop(self, endpoint: Endpoint) -> None:
         """Start afresh, because an exchange on `endpoint` broke off midway."""

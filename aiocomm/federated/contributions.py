@@ -67,6 +67,9 @@ class Result:
 
 def _reduce(reduction: Reduction, target: Operand, sources: list[Operand]) -> Iterator[None]:
     divisor = len(sources) if reduction.averages else 1
+    if target.nbytes * len(sources) <= _STEP_BYTES:
+        fold(reduction, target, sources, divisor)
+        return
     step = max(_STEP_BYTES // len(sources) // 4096, 1) * 4096
     for start in range(0, target.nbytes, step):
         if start:

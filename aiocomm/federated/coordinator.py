@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import functools
 import logging
 import time
 from collections.abc import Collection, Sequence
@@ -16,6 +17,7 @@ from aiocomm.units import format_size
 log = logging.getLogger("aiocomm.federated")
 
 _WAIT_FOR_JOB_END_SECONDS = 2.0
+_format_size = functools.lru_cache(maxsize=64)(format_size)
 
 
 class Coordinator:
@@ -138,10 +140,13 @@ class Coordinator:
             self._loop.call_soon(self._log_round, outcome, outcome.verdict.nbytes, seconds)
 
     def _log_round(self, outcome: Outcome, nbytes: int, seconds: float) -> None:
-        who = f"all {self.rounds.world_size} ranks"
-        if absent := set(range(self.rounds.world_size)).difference(outcome.contributors):
-            who = f"{len(outcome.contributors)} ranks, without {name_ranks(absent)},"
-        what = f"{outcome.kind} of {format_size(nbytes)}" if nbytes else outcome.kind
+        size, ranks = self.rounds.world_size, outcome.contributors
+        who = f"all {size} ranks"
+        if len(ranks) < size:
+            who = (
+                f"{len(ranks)} of {size} ranks, without {name_ranks(set(range(size)) - {*ranks})},"
+            )
+        what = f"{outcome.kind} of {_format_size(nbytes)}" if nbytes else outcome.kind
         log.info(
             "%s, round %d: %s from %s in %.3f s", self._name, outcome.number, what, who, seconds
         )

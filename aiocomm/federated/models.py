@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from aiocomm._fast import MAX_DEPTH, as_array, find_reduction
 from aiocomm.errors import LimitError
 
+_LONGEST_PATH = 160
 _NUMBERS = (int, float, complex, np.generic)
 
 
@@ -45,6 +47,8 @@ def shaped_like(model: Any, arrays: Any) -> Any:
 
 def leaves(model: Any, path: str = "") -> Iterator[tuple[str, NDArray[Any] | None]]:
     """Each array of a party's model, and each empty container, with a description of it."""
+    if len(path) > _LONGEST_PATH:  # or one long key could cost its length for every leaf below it
+        path = f"{path[: _LONGEST_PATH // 2]}...{hashlib.sha256(path.encode()).hexdigest()[:16]}"
     where = f" at {path}" if path else ""
     if isinstance(model, np.ndarray):
         find_reduction(model.dtype, "sum")

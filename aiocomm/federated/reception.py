@@ -144,13 +144,16 @@ class Reception:
 
     # Calls.
 
+    # Patterns here and in the communicator say `int() as n`: on Python 3.11, `int(n)` takes eight
+    # times as long, which shows in a small round.
+
     async def _answer_calls(self, party: _Party) -> None:
         await wire.send(party.endpoint, ["welcome", wire.VERSION])
         while not self._is_stopping:
             match await self._read(party):
-                case ["latest", int(call), *_]:
+                case ["latest", int() as call, *_]:
                     await self._answer(party, await self._coordinator.catch_up(party.rank, call))
-                case [str(kind), int(call), list(terms), list(listed)]:
+                case [str() as kind, int() as call, list() as terms, list() as listed]:
                     await self._take_part(party, kind, call, terms, listed)
                 case _:
                     raise ProtocolError(f"rank {party.rank} sent something that is not a call")
@@ -187,12 +190,14 @@ class Reception:
         match listed:
             case []:
                 return None, None
-            case [[bytes(envelope), bytes() | int() as body]] if len(envelope) <= 1024:
+            case [[bytes() as envelope, bytes() | int() as body]] if len(envelope) <= 1024:
                 size, limit = wire.size_of(body), party.endpoint._channel.max_message_bytes
             case _:
                 raise ProtocolError(f"rank {party.rank} sent a malformed payload")
         if not 0 <= size <= limit:
             raise LimitError(f"rank {party.rank}'s {size} bytes pass max_message_bytes ({limit})")
+        if is_raw and isinstance(body, bytes):
+            return Piece(envelope, Operand(bytearray(body))), None
         room = None if is_raw else wire.room_for_one([envelope], size)
         contents = Operand(recycled_array((size,), _BYTE)) if room is None else room.targets[0]
         await wire.receive(party.endpoint, [body], [contents])
@@ -203,11 +208,11 @@ class Reception:
     ) -> Contribution:
         try:
             match kind, terms:
-                case "allreduce", [str(dtype), str(op)] if piece:
+                case "allreduce", [str() as dtype, str() as op] if piece:
                     return to_reduce(piece, _reduction(dtype, op))
-                case "average", [float(weight)] if piece and room and 0 <= weight < math.inf:
+                case "average", [float() as weight] if piece and room and 0 <= weight < math.inf:
                     return _to_average(piece, room.result(), weight)
-                case "broadcast", [int(root), bool()] if 0 <= root < self._world_size:
+                case "broadcast", [int() as root, bool()] if 0 <= root < self._world_size:
                     if (piece is not None) == (rank == root):
                         return Contribution((kind, f"root={root}"), piece)
                 case "allgather", [] if piece:

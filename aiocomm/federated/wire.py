@@ -136,12 +136,12 @@ async def receive(
     """Fill each target with the piece that was listed as its bytes, or as their number."""
     following = []
     for body, target in zip(bodies, targets, strict=True):
-        if size_of(body) != target.nbytes:
-            raise ProtocolError(f"{size_of(body)} bytes were announced in place of {target.nbytes}")
-        if isinstance(body, bytes):
+        if isinstance(body, bytes) and len(body) == target.nbytes:
             target.copy_from(Operand(body, False))
-        else:
+        elif body == target.nbytes:
             following.append(target)
+        else:
+            raise ProtocolError(f"{size_of(body)} bytes were announced in place of {target.nbytes}")
     if following:
         await _stream(
             following,

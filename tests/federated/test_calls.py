@@ -206,6 +206,7 @@ async def test_a_mismatch_is_named_to_every_party_and_the_job_goes_on():
         (lambda c: c.allreduce(x), lambda c: c.allreduce(x, "max"), "op=max"),
         (lambda c: c.broadcast(x), lambda c: c.broadcast(x, 1), "root=1"),
         (lambda c: c.average({"w": x}), lambda c: c.average({"v": x}), "at {'v'}"),
+        (lambda c: c.average({"k" * 999: x}), lambda c: c.average({"k" * 998: x}), "kkk..."),
         (lambda c: c.average([x]), lambda c: c.average([x.reshape(2, 2)]), "[2, 2] at [0]"),
     ]
     async with federation() as (_, (first, second, third)):
