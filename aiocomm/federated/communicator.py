@@ -19,6 +19,7 @@ from aiocomm._fast import REDUCTION_TYPES, Arithmetic, Deal, Operand, Request
 from aiocomm.address import Address, AddressLike
 from aiocomm.collectives.communicator import _check_place
 from aiocomm.core.endpoint import Endpoint
+from aiocomm.core.worker import Worker
 from aiocomm.errors import (
     AbortedError,
     AiocommError,
@@ -29,7 +30,7 @@ from aiocomm.errors import (
     StateError,
 )
 from aiocomm.federated import models, wire
-from aiocomm.federated.connection import Connection, new_worker
+from aiocomm.federated.connection import Connection
 from aiocomm.federated.contributions import Piece
 from aiocomm.federated.wire import Room
 
@@ -65,7 +66,7 @@ class FederatedCommunicator:
 
     def __init__(self, rank: int, world_size: int, address: AddressLike, **options: Any) -> None:
         self._rank, self._world_size = _check_place(rank, world_size)
-        self._worker = new_worker(options)
+        self._worker = Worker(**options)
         self._engine = self._worker._engine
         self._connection = Connection(
             self._worker, Address.parse(address), self._rank, self._world_size

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import copy
 import secrets
-from typing import Any
 
 from aiocomm.address import Address
 from aiocomm.core.endpoint import Endpoint
@@ -16,14 +15,6 @@ from aiocomm.federated.coordinator import log
 
 _WELCOME_SECONDS = 30.0
 _RETRY_SECONDS = 0.05
-
-
-def new_worker(options: dict[str, Any]) -> Worker:
-    """A server's or a party's. By default it never spins: a round waits on a network."""
-    worker = Worker(**options)
-    if "spin" not in worker._options._sources:
-        worker.set_option("spin", 0)
-    return worker
 
 
 class Connection:

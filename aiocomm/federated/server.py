@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from aiocomm.address import Address
 from aiocomm.collectives.communicator import _check_place
+from aiocomm.core.worker import Worker
 from aiocomm.errors import ConfigError, NotSupportedError, StateError
-from aiocomm.federated.connection import new_worker
 from aiocomm.federated.coordinator import Coordinator
 from aiocomm.federated.reception import Reception
 from aiocomm.federated.rounds import Rounds
@@ -52,7 +52,7 @@ class FederatedServer:
             raise ConfigError(f"quorum must be from 1 to {self._world_size}, not {quorum}")
         if quorum is not None and self._round_timeout is None:
             raise ConfigError("a quorum takes effect at the deadline, so it needs a round_timeout")
-        self._worker = new_worker(options)
+        self._worker = Worker(**options)
         self._names = None if names is None else self._check_names(names)
         if xgboost_port is not None and importlib.util.find_spec("grpc") is None:
             raise NotSupportedError(
