@@ -11,7 +11,7 @@ from aiocomm.core.endpoint import Endpoint
 from aiocomm.core.worker import Worker
 from aiocomm.errors import EndpointClosedError, PeerFailedError, ProtocolError
 from aiocomm.federated import wire
-from aiocomm.federated.coordinator import log
+from aiocomm.federated.journal import log
 
 _WELCOME_SECONDS = 30.0
 _RETRY_SECONDS = 0.05

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import functools
 import logging
 import time
 from collections.abc import Collection, Sequence
 
 from aiocomm.errors import AuthenticationError
 from aiocomm.federated.contributions import Contribution, Piece
-from aiocomm.federated.rounds import Outcome, Rounds, name_ranks
-from aiocomm.units import format_size
-
-log = logging.getLogger("aiocomm.federated")
+from aiocomm.federated.journal import Journal
+from aiocomm.federated.rounds import Outcome, Rounds
 
 _WAIT_FOR_JOB_END_SECONDS = 2.0
-_format_size = functools.lru_cache(maxsize=64)(format_size)
 
 
 class Coordinator:
     def __init__(self, rounds: Rounds, timeout: float | None, label: str = "job") -> None:
         self.rounds = rounds
+        self.journal = Journal(rounds.world_size)
         self._timeout = timeout
         self._label = label
         self._loop = asyncio.get_running_loop()
@@ -51,6 +48,7 @@ class Coordinator:
         self._follow()
 
     def stop(self, error: Exception) -> None:
+        self.journal.flush()
         for rank in list(self.rounds.arrivals):
             self.withdraw(rank, error)
         if self._timer is not None:
@@ -72,7 +70,14 @@ class Coordinator:
         past = self.rounds.arrive(rank, call, brought)
         if past is not None:
             how = "repeated its call" if rank in past.contributors else "came late"
-            log.info("%s: rank %d %s, and gets round %d", self._name, rank, how, past.number)
+            self.journal.event(
+                logging.INFO,
+                "%s: rank %d %s, and gets round %d",
+                self._name,
+                rank,
+                how,
+                past.number,
+            )
             waiter.set_result(past)
             return waiter
         self._waiters[rank] = waiter
@@ -110,7 +115,7 @@ class Coordinator:
         if not self.rounds.arrivals:
             self._opened = None
         if self.rounds.job != self._job:
-            log.info("%s has ended", self._name)
+            self.journal.event(logging.INFO, "%s has ended", self._name)
             self._job = self.rounds.job
             self._job_ended.set()
             self._job_ended = asyncio.Event()
@@ -134,22 +139,9 @@ class Coordinator:
                 waiter.set_result(outcome)
         self._waiters.clear()
         if isinstance(outcome.verdict, Exception):
-            log.warning("%s: %s", self._name, outcome.verdict)
-        elif log.isEnabledFor(logging.INFO):
-            # After the answers, which the parties are waiting for.
-            self._loop.call_soon(self._log_round, outcome, outcome.verdict.nbytes, seconds)
-
-    def _log_round(self, outcome: Outcome, nbytes: int, seconds: float) -> None:
-        size, ranks = self.rounds.world_size, outcome.contributors
-        who = f"all {size} ranks"
-        if len(ranks) < size:
-            who = (
-                f"{len(ranks)} of {size} ranks, without {name_ranks(set(range(size)) - {*ranks})},"
-            )
-        what = f"{outcome.kind} of {_format_size(nbytes)}" if nbytes else outcome.kind
-        log.info(
-            "%s, round %d: %s from %s in %.3f s", self._name, outcome.number, what, who, seconds
-        )
+            self.journal.event(logging.WARNING, "%s: %s", self._name, outcome.verdict)
+        else:
+            self.journal.round(self._name, outcome, outcome.verdict.nbytes, seconds)
 
 
 def check_name(names: Sequence[str] | None, rank: int, certified: Collection[str]) -> None:

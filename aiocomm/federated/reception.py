@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ from aiocomm.errors import (
 )
 from aiocomm.federated import models, wire
 from aiocomm.federated.contributions import Contribution, Piece, to_reduce
-from aiocomm.federated.coordinator import Coordinator, check_name, log
+from aiocomm.federated.coordinator import Coordinator, check_name
 from aiocomm.federated.rounds import Outcome
 
 _JOIN_SECONDS = 30.0
@@ -51,6 +52,7 @@ class Reception:
         self._coordinator = coordinator
         self._world_size = coordinator.rounds.world_size
         self._names = names
+        self._log = coordinator.journal.event
         self._seated: dict[int, _Party] = {}
         self._handlers: dict[_Party, asyncio.Task[Any]] = {}
         self._is_stopping = False
@@ -74,7 +76,12 @@ class Reception:
         except (EndpointClosedError, PeerFailedError):
             pass
         except (AiocommError, MemoryError, TimeoutError) as error:
-            log.warning("refused %s: %s", endpoint._channel.peer_name, wire.printable(str(error)))
+            self._log(
+                logging.WARNING,
+                "refused %s: %s",
+                endpoint._channel.peer_name,
+                wire.printable(str(error)),
+            )
             with contextlib.suppress(ConnectionError, LimitError):
                 await wire.send(endpoint, ["expelled", *wire.describe_error(error)])
         finally:
@@ -113,7 +120,7 @@ class Reception:
             replaced.endpoint.abort()
         self._seated[rank] = party
         how = "reconnected" if resuming else "joined"
-        log.info("rank %d %s from %s", rank, how, party.endpoint._channel.peer_name)
+        self._log(logging.INFO, "rank %d %s from %s", rank, how, party.endpoint._channel.peer_name)
 
     async def _attend(self, party: _Party) -> None:
         endpoint, in_order = party.endpoint, False
@@ -138,7 +145,12 @@ class Reception:
         if self._seated.get(party.rank) is party:
             del self._seated[party.rank]
             if not self._is_stopping:
-                log.info("rank %d %s", party.rank, "left" if in_order else "lost its connection")
+                self._log(
+                    logging.INFO,
+                    "rank %d %s",
+                    party.rank,
+                    "left" if in_order else "lost its connection",
+                )
                 self._coordinator.depart(party.rank, in_order)
         party.gone.set()
 
@@ -178,7 +190,7 @@ class Reception:
             outcome = await closing
         except (StateError, NotSupportedError, EndpointClosedError) as error:
             if not self._is_stopping:
-                log.warning("refused a call: %s", wire.printable(str(error)))
+                self._log(logging.WARNING, "refused a call: %s", wire.printable(str(error)))
             await wire.send(party.endpoint, ["refused", *wire.describe_error(error)])
         else:
             has_result = kind == "broadcast" and terms == [party.rank, False]

@@ -24,7 +24,8 @@ from aiocomm.errors import (
     StateError,
 )
 from aiocomm.federated import xgboost_wire
-from aiocomm.federated.coordinator import Coordinator, check_name, log
+from aiocomm.federated.coordinator import Coordinator, check_name
+from aiocomm.federated.journal import log
 from aiocomm.federated.rounds import Outcome, Rounds
 from aiocomm.federated.xgboost_wire import Call
 from aiocomm.transports import sockets

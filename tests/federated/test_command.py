@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import aiocomm
 from aiocomm.cli import main
 from aiocomm.federated import FederatedCommunicator
-from tests.federated.helpers import ROOT, python
+from tests.federated.helpers import ROOT, federation, python
 
 
 def test_the_server_logs_each_round_and_stops_cleanly(tmp_path):
@@ -39,6 +39,14 @@ def test_the_server_logs_each_round_and_stops_cleanly(tmp_path):
     assert "round 2 (barrier) reached its deadline without rank 1" in text
     assert "secret" not in text
     assert "Traceback" not in text
+
+
+async def test_rounds_in_quick_succession_are_all_logged_in_order(caplog):
+    with caplog.at_level("INFO", "aiocomm.federated"):
+        async with federation(1) as (_, [comm]):
+            for _ in range(50):
+                await comm.barrier()
+    assert re.findall(r"round (\d+): barrier", caplog.text) == [str(n) for n in range(1, 51)]
 
 
 @pytest.mark.parametrize(
