@@ -55,7 +55,8 @@ async def test_only_the_named_certificate_speaks_for_a_rank(tmp_path):
         assert "may not speak as rank 1" in str(error)
         assert "bob" not in str(error)
         for tls in (issue("bob.test", **long_ago), foreign("bob.test", trusting=ours), None):
-            assert isinstance(await refusal(party(server, 1, 2, tls=tls)), ConnectionError)
+            error = await refusal(party(server, 1, 2, tls=tls))
+            assert isinstance(error, aiocomm.AuthenticationError)
 
 
 async def test_a_duplicate_rank_or_another_world_size_is_refused(monkeypatch):

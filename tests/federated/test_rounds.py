@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from aiocomm import AbortedError, ConfigError, MismatchError, StateError
-from aiocomm._fast import Operand
-from aiocomm.federated.contributions import Contribution, Piece, Result
+from aiocomm._fast import Operand, find_reduction
+from aiocomm.federated.contributions import Contribution, Piece, Result, to_reduce
 from aiocomm.federated.rounds import REMEMBERED_ROUNDS, Rounds
 
 AVERAGE, BARRIER = Contribution(("average",)), Contribution(("barrier",))
@@ -132,3 +132,20 @@ def test_catching_up_goes_on_after_the_average_and_past_failed_rounds():
     rounds.join(2, b"second")
     assert rounds.catch_up(2, 1) is average
     assert rounds.arrive(2, 1, BARRIER) is None
+
+
+@pytest.mark.parametrize("kind", ["allreduce", "average"])
+def test_a_large_round_is_worked_out_in_short_steps_over_its_first_contribution(kind):
+    arrays = [np.full(1 << 21, rank, np.float32) for rank in range(3)]
+    pieces = [Piece(b"", Operand(array)) for array in arrays]
+    result = Result(
+        [
+            to_reduce(piece, find_reduction(np.float32, "avg"))
+            if kind == "allreduce"
+            else Contribution(("average",), piece, arrays=[array])
+            for piece, array in zip(pieces, arrays, strict=True)
+        ]
+    )
+    assert len(list(result.steps)) > 20
+    assert result.pieces == pieces[:1]
+    assert (arrays[0] == 1).all()
