@@ -6,13 +6,16 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+# Square roots may be vectorized, and results do not depend on whether the CPU can fuse operations.
+ARITHMETIC = ["-fno-math-errno", "-ffp-contract=off"]
+
 engine = Extension(
     "aiocomm._fast",
     sources=["aiocomm/_fast.pyx", *sorted(glob("aiocomm/_native/*.c"))],
     depends=sorted(glob("aiocomm/_native/*.h")),
     include_dirs=["aiocomm/_native", numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden"],
+    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden", *ARITHMETIC],
 )
 
 setup(ext_modules=cythonize([engine], build_dir="build/cython"))

@@ -53,6 +53,32 @@ class FramePool:
 
 def recycled_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]: ...
 def as_array(data: object) -> NDArray[Any] | None: ...
+def recycled_array(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]: ...
+
+PARAMETER_DTYPES: tuple[np.dtype[Any], ...]
+
+def all_finite(array: NDArray[Any]) -> bool: ...
+def rows_ascend_below(rows: NDArray[np.int64], limit: int) -> bool: ...
+def add_up_rows(
+    rows: NDArray[np.int64], gradient: NDArray[Any]
+) -> tuple[NDArray[np.int64], NDArray[Any]]: ...
+def optimizer_step(
+    rule: str,
+    values: NDArray[Any],
+    state: Iterable[NDArray[Any]],
+    gradient: NDArray[Any],
+    rows: NDArray[np.int64] | None,
+    *,
+    lr: float,
+    weight_decay: float = 0,
+    shrink: float = 0,
+    decay: tuple[float, float] = (0, 0),
+    gain: float = 1,
+    correction: float = 1,
+    eps: float = 0,
+    maximize: bool = False,
+    nesterov: bool = False,
+) -> None: ...
 
 # Reductions
 

@@ -69,6 +69,7 @@ include "_native/memory.pxi"
 include "_native/buffer.pxi"
 include "_native/codec.pxi"
 include "_native/reduce.pxi"
+include "_native/optimizer.pxi"
 
 include "_native/request.pxi"
 include "_native/threads.pxi"
