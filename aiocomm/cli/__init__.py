@@ -6,6 +6,7 @@ import aiocomm
 from aiocomm.cli.bench import bench_command
 from aiocomm.cli.federated import federated
 from aiocomm.cli.info import info
+from aiocomm.cli.paramserver import paramserver
 from aiocomm.cli.run import run
 
 
@@ -19,3 +20,4 @@ main.add_command(run)
 main.add_command(bench_command())
 main.add_command(federated)
 main.add_command(info)
+main.add_command(paramserver)

@@ -1,0 +1,225 @@
+"""The calls that a server answers. docs/paramserver.md describes how they fit together."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import aiocomm
+from aiocomm.errors import MismatchError, StateError
+from aiocomm.paramserver.directory import CheckpointDirectory
+from aiocomm.paramserver.errors import UninitializedError
+from aiocomm.paramserver.optimizers import build_optimizer
+from aiocomm.paramserver.shard import Array, Part, Seat, Selection, Shard, Update
+from aiocomm.paramserver.turns import Turns
+
+log = logging.getLogger("aiocomm.paramserver")
+
+PREFIX = "paramserver.1."  # of every call's name; the number is the protocol's version
+SAME_LIST = "every client must list the same servers, in the same order"
+
+
+class Service:
+    def __init__(self, directory: CheckpointDirectory | None) -> None:
+        self._directory = directory
+        self._turns = Turns()
+        self._disk = Turns()
+        self._shard: Shard | None = None
+        self._initializer: aiocomm.Endpoint | None = None
+        self._is_sealed = False
+        self._sealing: asyncio.Task[None] | None = None
+        self._wake = asyncio.Event()  # set for good, when it is committed or closing
+        self._saving = asyncio.Lock()
+        self._saves: set[asyncio.Task[None]] = set()
+        self._snapshots_begun = 0
+        self._last_snapshot_saved = 0
+        self._changes_saved = 0
+
+    def handlers(self) -> dict[str, Callable[..., object]]:
+        names = ("join", "wait", "claim", "add", "seal", "push", "pull", "save")
+        return {PREFIX + name: getattr(self, name) for name in names}
+
+    async def open(self) -> None:
+        if self._directory is not None:
+            self._shard = await self._disk.queue(self._directory.open)
+        if self._shard is not None:
+            self._is_sealed = True
+            if self._shard.committed:
+                self._wake.set()
+
+    def dismiss_waiters(self) -> None:
+        """Make those who wait for initialization go and wait for this server's successor."""
+        self._wake.set()
+
+    async def close(self) -> None:
+        try:
+            if self._saves:
+                await asyncio.wait(self._saves)
+            await self._turns.queue(lambda: None)
+            await self.save_changes()
+        finally:
+            released = self._disk.queue(self._directory.close) if self._directory else None
+            await asyncio.gather(self._turns.close(), self._disk.close())
+            if released is not None:
+                await released
+
+    # Initializing.
+
+    def join(self, seat: tuple[int, int], job: str | None) -> dict[str, Any] | None:
+        """Check a client's list. Given a `job`, the client knows that this one is committed."""
+        shard = self._shard
+        self._check_seat(Seat(*seat))
+        if job is not None:
+            if shard is None or not self._is_sealed:
+                raise MismatchError(
+                    "it holds none of this job's parameters: it is the wrong server, or it was "
+                    "restarted without its checkpoints"
+                )
+            if shard.job != job:
+                raise MismatchError(f"it holds another job's parameters; {SAME_LIST}")
+            self._commit(shard)
+        if shard is None or not shard.committed:
+            return None
+        parts = {
+            name: (part.values.dtype.name, part.shape, part.first_row, part.values.shape)
+            for name, part in shard.parts.items()
+        }
+        return {"job": shard.job, "parts": parts}
+
+    async def wait(self) -> None:
+        await self._wake.wait()
+        if not self._is_committed():
+            raise asyncio.CancelledError
+
+    async def claim(self, seat: tuple[int, int], job: str) -> bool:
+        """Start afresh for the caller, once no other trainer is at it. False if one succeeds."""
+        while True:
+            self._check_seat(Seat(*seat))
+            if self._wake.is_set():
+                await self.wait()
+                return False
+            if self._sealing is not None and not self._sealing.done():
+                await asyncio.wait([self._sealing])  # it goes on after its caller's death
+            elif self._initializer is not None and not self._initializer.closed:
+                await _first_of(self._initializer.wait_closed(), self._wake.wait())
+            else:
+                self._initializer, self._is_sealed = aiocomm.caller(), False
+                self._shard = Shard(job, Seat(*seat))
+                return True
+
+    async def add(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        first_row: int,
+        optimizer: dict[str, Any],
+        values: Array,
+    ) -> None:
+        shard = self._claimed_shard()
+
+        def add() -> None:
+            shard.parts[name] = Part.new(shape, first_row, build_optimizer(optimizer), values)
+
+        await self._turns.queue(add)
+
+    async def seal(self) -> None:
+        """Make the initial values durable. On the first server, that commits the job."""
+        shard = self._claimed_shard()
+
+        async def seal() -> None:
+            is_first = shard.seat.position == 0
+            if self._directory is not None:
+                await self._write(shard, commits=is_first)
+            self._is_sealed = True
+            if is_first:
+                shard.committed = True
+                self._wake.set()
+
+        self._sealing = self._detach(seal())
+        await asyncio.shield(self._sealing)
+
+    def _commit(self, shard: Shard) -> None:
+        if not shard.committed:
+            shard.committed = True
+            shard.changes += 1
+            self._wake.set()
+
+    def _is_committed(self) -> bool:
+        return self._shard is not None and self._shard.committed
+
+    def _check_seat(self, seat: Seat) -> None:
+        is_taken = self._is_sealed or not (self._initializer is None or self._initializer.closed)
+        if self._shard is not None and is_taken and self._shard.seat != seat:
+            raise MismatchError(
+                f"it is server {self._shard.seat}, but this client lists it as {seat}; {SAME_LIST}"
+            )
+
+    def _claimed_shard(self) -> Shard:
+        if self._shard is None or self._shard.committed or aiocomm.caller() != self._initializer:
+            raise StateError("this client is not the one that is initializing it")
+        return self._shard
+
+    # Training.
+
+    def push(self, client: int, number: int, updates: list[Update], is_retry: bool) -> object:
+        nbytes = sum(gradient.nbytes for _, gradient, _ in updates)
+        apply = self._committed_shard().apply
+        return self._turns.take(nbytes, apply, client, number, is_retry, updates)
+
+    def pull(self, selections: list[Selection]) -> object:
+        shard = self._committed_shard()
+        copies = shard.room_for(selections)
+        return self._turns.take(sum(copy.nbytes for copy in copies), shard.read, selections, copies)
+
+    def _committed_shard(self) -> Shard:
+        if self._shard is None or not self._shard.committed:
+            raise UninitializedError("no trainer has called finish_init")
+        return self._shard
+
+    # Saving.
+
+    async def save(self) -> None:
+        if self._directory is None:
+            raise StateError("it has no checkpoint directory; start it with one to save")
+        await asyncio.shield(self._detach(self._write(self._committed_shard())))
+
+    async def save_changes(self) -> None:
+        shard = self._shard
+        if self._directory and shard and shard.committed and shard.changes != self._changes_saved:
+            await self.save()
+
+    def _detach(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A task that outlives a cancelled call, since a thread cannot be stopped."""
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._saves.discard(task)
+            if not task.cancelled() and task.exception() is not None:
+                log.error("a checkpoint failed, and the last one is kept: %r", task.exception())
+
+        task = asyncio.create_task(work)
+        self._saves.add(task)
+        task.add_done_callback(on_done)
+        return task
+
+    async def _write(self, shard: Shard, commits: bool = False) -> None:
+        assert self._directory is not None
+        asked_after = self._snapshots_begun
+        async with self._saving:
+            if self._last_snapshot_saved > asked_after and shard.committed:
+                return  # one snapshot serves all who asked before it was taken
+            self._snapshots_begun += 1
+            snapshot = await self._turns.queue(shard.snapshot)
+            snapshot.committed |= commits
+            await self._disk.queue(self._directory.save, snapshot)
+            self._last_snapshot_saved, self._changes_saved = self._snapshots_begun, snapshot.changes
+
+
+async def _first_of(*waits: Awaitable[object]) -> None:
+    tasks = list(map(asyncio.ensure_future, waits))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,201 @@
+import asyncio
+import contextlib
+import itertools
+import random
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import aiocomm
+from aiocomm.paramserver import SGD, Adam, ParameterClient, ParameterServer, shard
+from aiocomm.testing import FaultProxy
+from tests.paramserver.helpers import LARGE, assert_same, initialize, job, noise, servers
+from tests.support import peer_process
+
+# Forking spares each life the time that Python takes to start.
+SUPERVISOR = """
+    import threading, uvloop
+    from aiocomm.paramserver import ParameterServer
+
+    async def serve(port):
+        async with ParameterServer(port=port, checkpoint_dir=DIRECTORY, **OPTIONS) as server:
+            print(server.address.port)
+            threading.Thread(target=die_when_told).start()
+            await server.serve_forever()
+
+    def die_when_told():
+        sys.stdin.readline()
+        os.kill(os.getpid(), 9)
+
+    def supervise():
+        while port := sys.stdin.readline():
+            if os.fork() == 0:
+                try:
+                    uvloop.run(serve(int(port)))
+                finally:
+                    sys.excepthook(*sys.exc_info())
+                    os._exit(1)
+            print(os.wait()[1])
+
+    await asyncio.to_thread(supervise)  # a fork must not be inside a running loop
+"""
+
+
+class Mortal:
+    """A server in another process, which can be killed with SIGKILL and started again."""
+
+    def __init__(self, supervisor):
+        self._supervisor = supervisor
+        self.address = ("127.0.0.1", 0)
+
+    async def start(self):
+        self._supervisor.tell(self.address[1])
+        self.address = ("127.0.0.1", int(await self._supervisor.line()))
+
+    async def restart(self):
+        self._supervisor.tell()
+        assert int(await self._supervisor.line()) == signal.SIGKILL
+        await self.start()
+
+
+@contextlib.asynccontextmanager
+async def mortal(directory, **options):
+    async with peer_process(SUPERVISOR, DIRECTORY=str(directory), OPTIONS=options) as supervisor:
+        server = Mortal(supervisor)
+        await server.start()
+        yield server
+
+
+async def test_100_sigkills_at_random_moments_lose_no_finished_save(tmp_path):
+    ones, sent, saved = np.ones(20_000), 0, 0
+
+    async def train(ps):
+        nonlocal sent, saved
+        while True:
+            sent += 1
+            await ps.send_grad("n", ones)
+            [reached] = await ps.get_param("n", [0])
+            await ps.save()
+            saved = reached
+
+    async with mortal(tmp_path, checkpoint_interval=0.003) as server:
+        async with ParameterClient([server.address]) as ps:
+            await initialize(ps, SGD(lr=1, maximize=True), {"n": ones * 0})
+        for kills in itertools.count():
+            async with ParameterClient([server.address]) as ps:
+                values = await ps.get_param("n")
+                assert saved <= values.min() == values.max() <= sent
+                if kills >= 100 and saved:
+                    break
+                sent = values[0]
+                training = asyncio.create_task(train(ps))
+                await asyncio.sleep(random.uniform(0, 0.02))
+                training.cancel()  # the server goes on with what it was asked
+                await server.restart()
+                await asyncio.wait([training])
+                assert training.cancelled()
+    assert not list(tmp_path.glob("*.damaged"))
+
+
+async def test_training_across_a_restart_equals_training_without_one(tmp_path):
+    optimizer, first = Adam(lr=0.1, weight_decay=0.1, total_iters=30), {"w": noise(LARGE)}
+
+    async def train(ps, steps):
+        for step in steps:
+            rows = np.random.default_rng(step).integers(LARGE[0], size=2000)
+            await ps.send_grad("w", np.sin(await ps.get_param("w", rows)), rows)
+        return await ps.get_param("w")
+
+    async with job(optimizer, first) as ps:
+        expected = await train(ps, range(20))
+    async with (
+        servers(1, checkpoint_dir=tmp_path / "a") as [steady],
+        mortal(tmp_path / "b") as server,
+        ParameterClient([steady, server.address]) as ps,
+    ):
+        await initialize(ps, optimizer, first)
+        await server.restart()  # finish_init has saved
+        await train(ps, range(10))
+        await ps.save()
+        _, result = await asyncio.gather(server.restart(), train_after_loss(ps, train))
+    assert_same(result, expected)
+
+
+async def train_after_loss(ps, train):
+    await ps._servers[1].endpoint.wait_closed()
+    return await train(ps, range(10, 20))
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_gradient_whose_reply_is_lost_is_applied_once(tmp_path, monkeypatch, restart):
+    apply, applied = shard.Shard.apply, asyncio.Event()
+
+    def apply_and_lose_the_reply(*args):
+        apply(*args)
+        if not applied.is_set():
+            proxy.stall()
+            applied.set()
+
+    monkeypatch.setattr(shard.Shard, "apply", apply_and_lose_the_reply)
+    async with contextlib.AsyncExitStack() as lives:
+        server = ParameterServer(checkpoint_dir=tmp_path, close_timeout=0.05)
+        await lives.enter_async_context(server)
+        async with (
+            FaultProxy(server.address) as proxy,
+            ParameterClient([proxy.address], shared_memory=False) as ps,
+        ):
+            await initialize(ps, SGD(lr=1), {"w": np.zeros(1)})
+            sending = asyncio.gather(*(ps.send_grad("w", np.ones(1)) for _ in range(3)))
+            await applied.wait()
+            if restart:
+                await lives.aclose()
+                successor = ParameterServer(port=server.address.port, checkpoint_dir=tmp_path)
+                await lives.enter_async_context(successor)
+            proxy.cut()
+            proxy.resume()
+            await sending
+            assert await ps.get_param("w") == -3
+
+
+def test_the_record_of_clients_is_bounded_and_a_forgotten_one_cannot_retry():
+    held = shard.Shard("job", shard.Seat(0, 1))
+    for client in range(shard.MAX_CLIENTS_REMEMBERED + 1):
+        held.apply(client, 1, False, [])
+    assert len(held.applied) == shard.MAX_CLIENTS_REMEMBERED
+    with pytest.raises(aiocomm.StateError, match="cannot tell"):
+        held.apply(0, 1, True, [])
+
+
+async def test_a_server_that_comes_back_empty_is_reported():
+    server = await ParameterServer().__aenter__()
+    async with ParameterClient([server.address]) as ps:
+        await initialize(ps, SGD(), {"w": np.zeros(1)})
+        await server.__aexit__(None, None, None)
+        async with ParameterServer(port=server.address.port):
+            with pytest.raises(aiocomm.MismatchError, match="without its checkpoints"):
+                await ps.get_param("w")
+
+
+async def test_the_command_serves_and_saves_when_it_is_stopped(tmp_path):
+    body = "os.execv(sys.executable, [sys.executable, '-m', 'aiocomm', 'paramserver', FLAG])"
+    async with peer_process(body, FLAG=f"--checkpoint-dir={tmp_path}") as command:
+        async with ParameterClient([(await command.line()).removeprefix("listening on ")]) as ps:
+            await initialize(ps, SGD(lr=1), {"w": np.zeros(1)})
+            await ps.send_grad("w", np.ones(1))
+        command.kill(signal.SIGTERM)
+        assert await command.wait() == 0
+    async with servers(1, checkpoint_dir=tmp_path) as listed, ParameterClient(listed) as ps:
+        assert await ps.get_param("w") == -1
+
+
+def test_the_example_learns_across_a_killed_server():
+    example = Path(__file__).parents[2] / "examples" / "embeddings.py"
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stderr
+    assert "resumed from" in done.stderr
+    assert float(re.search(r"at the end: (\S+)", done.stdout)[1]) < 0.12
