@@ -1,37 +1,39 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALLED := $(VENV)/.installed
-XGBOOST := $(VENV)/.xgboost
+TOOLS := $(VENV)/.tools
+MPIS := $(VENV)/mpi/openmpi/.installed $(VENV)/mpi/mpich/.installed
 PACKAGING := $(VENV)/.packaging
 ENGINE := aiocomm/_fast.pyx $(wildcard $(addprefix aiocomm/_native/*.,pxi h c))
 ENGINE_IS_MISSING := $(if $(wildcard aiocomm/_fast.*.so),,always)
+SUITES := bench-core bench-federated bench-paramserver
 
-.PHONY: demo test lint check-install bench bench-federated clean always
+.PHONY: demo test lint check-install bench $(SUITES) clean always
+.NOTPARALLEL:
 
 demo: $(INSTALLED)
 	$(BIN)/aiocomm run -n 4 examples/kmeans.py
 
-test: $(INSTALLED) $(XGBOOST)
+test: $(TOOLS) $(MPIS)
 	$(BIN)/pytest -q $(ARGS)
 
-lint: $(INSTALLED) $(XGBOOST)
+lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint aiocomm/_fast.pyx aiocomm/_native/*.pxi
 	$(BIN)/mypy
 	.ci/check-layers $(abspath $(BIN))/lint-imports
 
-check-install: $(INSTALLED)
+check-install: $(TOOLS)
 	.ci/check-install $(abspath $(BIN))/python
 
-# For some rows only, and sooner: make bench ARGS="--quick latency allreduce-1MiB"
-bench: $(INSTALLED)
-	$(BIN)/python benchmarks/compare.py $(ARGS)
-	$(if $(filter-out --quick,$(ARGS)),,$(MAKE) bench-federated)
+bench: $(SUITES)
 
-bench-federated: $(INSTALLED) $(XGBOOST)
-	$(BIN)/python benchmarks/federated.py $(ARGS)
+# For some rows only, and sooner: make bench-core ARGS="--quick latency allreduce-1MiB"
+$(SUITES): bench-%: $(TOOLS) $(MPIS)
+	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info aiocomm/*.so
@@ -39,9 +41,16 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Only this wheel has the federated client. It would bring NCCL, which is huge and not needed.
-$(XGBOOST): | $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps 'xgboost>=3.2,<3.3'
+# Only the xgboost wheel has the federated client. Its dependencies would bring NCCL, which is huge.
+$(TOOLS): requirements-dev.txt $(INSTALLED)
+	$(INSTALL) --requirement $<
+	$(INSTALL) --no-deps 'xgboost>=3.2,<3.3'
+	@touch $@
+
+# Each MPI has an environment of its own, because their files collide.
+$(VENV)/mpi/%/.installed: | $(BIN)/python
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D) install --quiet --only-binary=:all: $* mpi4py
 	@touch $@
 
 # The tables that an install depends on. Editing a linter's settings leaves this file alone.
@@ -52,7 +61,7 @@ $(PACKAGING): pyproject.toml | $(BIN)/python
 
 # Dated from the start, so that a file edited during the build causes another.
 $(INSTALLED): $(PACKAGING) setup.py $(ENGINE) $(ENGINE_IS_MISSING)
-	@echo "Compiling the engine and installing it in $(VENV). This takes a minute or two."
+	@echo "Compiling the engine and installing it in $(VENV). This takes a few minutes."
 	@touch $@.new
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(INSTALL) --editable .
 	@mv $@.new $@

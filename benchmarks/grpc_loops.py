@@ -24,6 +24,7 @@ async def call(comm: aiocomm.Communicator, trial: Trial) -> None:
         return await answer_calls(comm, trial)
     request, reply = trial.source.tobytes(), b""
     async with grpc.aio.insecure_channel(await comm.broadcast(None, 1)) as channel:
+        remote_echo: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         remote_echo = channel.unary_unary("/bench/Echo")
         async for batch in trial.batches():
             for _ in batch:
@@ -34,6 +35,7 @@ async def call(comm: aiocomm.Communicator, trial: Trial) -> None:
 
 async def answer_calls(comm: aiocomm.Communicator, trial: Trial) -> None:
     server = grpc.aio.server()
+    methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]]
     methods = {"Echo": grpc.unary_unary_rpc_method_handler(echo)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bench", methods)])
     with tempfile.TemporaryDirectory() as directory:

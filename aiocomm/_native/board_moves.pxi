@@ -142,7 +142,9 @@ cdef class BoardDeal(BoardShuffle):
         cdef int rank
         for rank in range(board.size):
             longest = max(longest, board.length_of(rank))
-        deal.land([(board.stage_of(rank) + start)[:sizeof(ParcelEnvelope)] for rank in deal.sources])
+        deal.land(
+            [(board.stage_of(rank) + start)[:sizeof(ParcelEnvelope)] for rank in deal.sources]
+        )
         self.first_round = 1
         one_way = self.signature.kind != KIND_ALLGATHER and self.signature.kind != KIND_ALLTOALL
         self.plan(deal.outgoing, deal.incoming, longest, one_way)

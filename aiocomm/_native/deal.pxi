@@ -34,7 +34,8 @@ cdef class Deal:
             if rank != root:
                 self.sources, out = (), None
         elif name == "alltoall" or name == "scatter":
-            self.parcels = self.wrap_each(data) if self.gives_list or rank == root else [None] * size
+            has_items = self.gives_list or rank == root
+            self.parcels = self.wrap_each(data) if has_items else [None] * size
         else:
             self.parcels = [Parcel(data, limit)]
         self.out = out

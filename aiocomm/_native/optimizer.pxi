@@ -16,8 +16,8 @@ cdef extern from "optimizer.h" nogil:
         void* state[3]
 
     void aio_optimizer_step(
-        const aio_optimizer* step, aio_parameter_type type, const void* gradient, const int64_t* rows,
-        size_t count, size_t width,
+        const aio_optimizer* step, aio_parameter_type type, const void* gradient,
+        const int64_t* rows, size_t count, size_t width,
     )
     bint aio_all_finite_float(const void* values, size_t count)
     bint aio_all_finite_double(const void* values, size_t count)

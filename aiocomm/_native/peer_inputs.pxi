@@ -107,7 +107,9 @@ cdef class PeerInputs:
                 continue
             index = rank * KNOWN_SLABS + where.place % KNOWN_SLABS
             if where.exposure == OFFERED:
-                self.mapped[index] = self.map_slab(board.length_of(rank), where.descriptor, where.inode)
+                self.mapped[index] = self.map_slab(
+                    board.length_of(rank), where.descriptor, where.inode
+                )
                 mapped_all &= self.mapped[index] is not None
                 continue
             memory = <Segment>self.mapped[index]

@@ -1,15 +1,12 @@
-"""`make bench`: aiocomm beside blocking mpi4py on Open MPI and on MPICH, and grpc.aio."""
+"""`make bench-core`: aiocomm beside blocking mpi4py on Open MPI and on MPICH, and grpc.aio."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-
-import click
 
 import aiocomm
 from aiocomm.bench.contender import Contender, Launch
@@ -54,24 +51,8 @@ def mpich_settings(setup: Setup) -> dict[str, str]:
     return env
 
 
-def install(package: str) -> Path:
-    """An environment with `package` and mpi4py. Each MPI has its own, as their files collide."""
-    venv = BUILD / package
-    if not (venv / ".installed").exists():
-        click.echo(f"installing {package} and mpi4py in {venv}", err=True)
-        pip = [sys.executable, "-m", "pip", "--python", str(venv), "--disable-pip-version-check"]
-        for command in (
-            [sys.executable, "-m", "venv", "--without-pip", str(venv)],
-            [*pip, "install", "--quiet", "--only-binary=:all:", package, "mpi4py"],
-        ):
-            if subprocess.call(command, stdout=sys.stderr):
-                raise click.ClickException(f"Cannot install {package}; the reason is above.")
-        (venv / ".installed").touch()
-    return venv
-
-
 def mpi(name: str, package: str, settings: Callable[[Setup], dict[str, str]]) -> Contender:
-    venv = install(package)
+    venv = Path(sys.prefix, "mpi", package)  # the Makefile makes it
     site = [str(path) for path in venv.glob("lib/python*/site-packages")]
     versions = {found.name: found.version for found in importlib.metadata.distributions(path=site)}
     # The ranks borrow this environment's NumPy and timing code.
