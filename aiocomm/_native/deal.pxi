@@ -1,6 +1,10 @@
 # The collectives that only move data: what a rank puts in, and where what it gets goes.
 
 
+class Places(tuple):
+    """An `out` that is a separate array for each rank's data."""
+
+
 @cython.final
 cdef class Deal:
     """`parcels` has one for each rank (or None), or a single one that is for all of them.
@@ -16,7 +20,7 @@ cdef class Deal:
     cdef uint64_t limit
     cdef object out, own_data
     cdef Operand buffer
-    cdef list landings
+    cdef list places, landings
     cdef bint gives_list
 
     def __cinit__(self, str name, int rank, int size, uint64_t limit, data, int root, out):
@@ -39,7 +43,10 @@ cdef class Deal:
         else:
             self.parcels = [Parcel(data, limit)]
         self.out = out
-        self.buffer = None if out is None else Operand(out)
+        if type(out) is Places:
+            self.places = [Operand(place) for place in out]
+        elif out is not None:
+            self.buffer = Operand(out)
 
     cdef list wrap_each(self, items):
         if type(items) is not list and not cnp.PyArray_CheckExact(items) and (
@@ -62,7 +69,10 @@ cdef class Deal:
         self.landings = []
         self.incoming = [None] * self.size
         for index, source in enumerate(self.sources):
-            landing = Landing(envelopes[index], self.limit, self.buffer, offset)
+            if self.places is None:
+                landing = Landing(envelopes[index], self.limit, self.buffer, offset)
+            else:
+                landing = self.land_in_place(envelopes[index], source)
             self.landings.append(landing)
             self.incoming[source] = landing.contents
             offset += landing.body_size
@@ -76,10 +86,25 @@ cdef class Deal:
             counterpart = self.incoming[index if len(self.parcels) > 1 else self.rank]
             self.outgoing.append(None if parcel is None else self.detach(parcel, counterpart))
 
+    cdef Landing land_in_place(self, envelope, int source):
+        cdef Operand place = self.places[source]
+        cdef Landing landing = Landing(envelope, self.limit, place)
+        if landing.body_size != place.nbytes:
+            raise MismatchError(
+                f"rank {source} passed {landing.body_size} bytes, and their place on rank "
+                f"{self.rank} has {place.nbytes}; the two must agree"
+            )
+        return landing
+
+    cdef bint is_overwritten(self, Operand piece) except -1:
+        if self.places is None:
+            return self.buffer is not None and piece.may_overlap(self.buffer)
+        return any([piece.may_overlap(place) for place in self.places])
+
     cdef Operand detach(self, Parcel parcel, Operand counterpart):
         """Its contents, or a copy if filling `out` could overwrite them before they are sent."""
         cdef Operand piece = parcel.contents
-        if self.buffer is None or not piece.may_overlap(self.buffer):
+        if not self.is_overwritten(piece):
             return piece
         if counterpart is not None and piece.is_same_memory(counterpart):
             return piece  # the two move in step

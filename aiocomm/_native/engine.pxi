@@ -117,6 +117,11 @@ cdef class Engine:
     def is_on_thread(self):
         return self.on_thread()
 
+    def move_to_this_thread(self):
+        """For threads that take turns, under a lock, at running the engine and its loop."""
+        self.check_usable()
+        self.thread = PyThread_get_thread_ident()
+
     cpdef check_usable(self):
         if self.forked:
             raise StateError("this worker belongs to the parent process; make a new one after fork")
@@ -158,6 +163,12 @@ cdef class Engine:
     def pause(self):
         """A finished request. Awaiting it lets other tasks run, if it is their turn."""
         return new_request(self, None)
+
+    def spin_for(self, Request request not None):
+        """Spin as an await would. Returns whether the loop is due a turn."""
+        if not request.done():
+            self.spin(request.operation)
+        return self.overdue or self.check_overdue()
 
     def open_context(self, dict ranks=None):
         """A new matching context. With `ranks`, a message's source is its channel's rank there."""

@@ -70,6 +70,7 @@ class _Doom:
 @dataclass
 class _RollCall:
     number: int
+    timeout: float | None
     timer: asyncio.TimerHandle
     answers: dict[int, bool] = field(default_factory=dict)
 
@@ -96,6 +97,7 @@ class Membership:
         self._first_contexts = first_contexts
         self._doom: _Doom | None = None
         self._roll_call: _RollCall | None = None
+        self._own_timers: dict[int, asyncio.TimerHandle] = {}
         self.agreement = Agreement(self)
 
     def start(self) -> None:
@@ -132,6 +134,23 @@ class Membership:
         """Fail the collective under way and all later ones, here and everywhere."""
         doom = _Doom(self.group.current_number, "abort", f"rank {self.rank} {what}")
         self._pronounce(doom, announce)
+
+    @contextlib.contextmanager
+    def own_timeout(self, number: int, seconds: float) -> Iterator[None]:
+        """Within the block, collective `number` has `seconds` from now in place of `timeout`."""
+        loop = asyncio.get_running_loop()
+
+        def expire() -> None:
+            if self.group.current_number <= number:
+                # An earlier collective may be what holds it up, and may end during the roll call.
+                self._own_timers[number] = loop.call_later(2 * _ROLL_CALL_SECONDS, expire)
+                self._call_roll(self.group.current_number, seconds)
+
+        self._own_timers[number] = loop.call_later(seconds, expire)
+        try:
+            yield
+        finally:
+            self._own_timers.pop(number).cancel()
 
     def renumber(self, error: BaseException) -> BaseException:
         """Turn an error about a connection, which names a rank of the job, into ours."""
@@ -201,13 +220,17 @@ class Membership:
         self._pronounce(_Doom(number, "abort", f"rank {self.rank} cancelled collective #{number}"))
 
     def on_deadline(self, number: int) -> None:
+        if number not in self._own_timers:
+            self._call_roll(number, self.job.worker._options.timeout)
+
+    # Spreading news.
+
+    def _call_roll(self, number: int, timeout: float | None) -> None:
         """Ask who has entered the collective, so that the error can name who has not."""
         self._end_roll_call()
         timer = asyncio.get_running_loop().call_later(_ROLL_CALL_SECONDS, self._time_out)
-        self._roll_call = _RollCall(number, timer)
+        self._roll_call = _RollCall(number, timeout, timer)
         self.notices.send(self.others, "entered?", number)
-
-    # Spreading news.
 
     def _name(self, rank: int) -> str:
         member = self.members[rank]
@@ -247,8 +270,7 @@ class Membership:
             cause = f"{list_ranks(absent)} never entered it, or no longer answered"
             if not absent:
                 cause = "every rank had entered it, so it may only need a longer timeout"
-            timeout = self.job.worker._options.timeout
-            reason = f"collective #{call.number} passed its timeout of {timeout:g} s: {cause}"
+            reason = f"collective #{call.number} passed its timeout of {call.timeout:g} s: {cause}"
             self._pronounce(_Doom(call.number, "timeout", reason))
         self._end_roll_call()
 
