@@ -193,7 +193,7 @@ cdef int check_envelope(Channel channel, Header* header, Envelope* envelope) exc
 
 
 cdef Arrival admit(Channel channel, Header* header, Envelope* envelope):
-    """Account for a new message. Returns None if its context is not open."""
+    """Account for a new message. Returns None if nothing could ever receive it."""
     cdef Window window = channel.window
     cdef uint64_t charge = 0
     check_envelope(channel, header, envelope)
@@ -203,7 +203,8 @@ cdef Arrival admit(Channel channel, Header* header, Envelope* envelope):
     window.admit_message()
     window.hold(charge)
     cdef Mailbox mailbox = channel.mailbox_for(header.context)
-    if mailbox is None:
+    # A close that waits for remote memory must not let messages use up its replies' credit.
+    if mailbox is None or (channel.refusal is not None and header.context == 0):
         window.release(charge)
         return None
     cdef Arrival arrival = Arrival.__new__(Arrival)
@@ -255,7 +256,7 @@ cdef int on_begin(Channel channel, Header* header, const char* payload) except -
         attachments = channel.link.take_attachments(header.number)
     cdef Arrival arrival = admit(channel, header, &envelope)
     if arrival is None:
-        return channel.send_control(FRAME_REFUSE, header.number, 0)
+        return channel.send_control(FRAME_REFUSE, header.number, 0) if header.context else 0
     arrival.attachments = attachments
     arrival.number = header.number
     channel.arriving[header.number] = arrival

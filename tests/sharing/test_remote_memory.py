@@ -358,3 +358,15 @@ async def test_the_owner_checks_every_chunk_that_it_is_sent(pair):
             assert isinstance(await pair.client.call("aiocomm.memory", *chunk), str)
     await until(lambda: not pair.server.statistics().unread_messages)
     assert not memory.any()
+
+
+@pytest.mark.parametrize("size", [1, MIB])
+async def test_messages_that_come_during_a_close_do_not_hold_up_its_puts(transport, size):
+    async with endpoint_pair(transport, max_unread_messages=16, close_timeout=5) as (ep, peer):
+        memory = np.zeros_like(NOISE)
+        put = ep.put(NOISE, peer.worker.expose(memory).key)
+        sends = [peer.send(NOISE[:size]) for _ in range(100)]
+        await ep.close()
+        await put
+        assert np.array_equal(memory, NOISE)
+        await asyncio.gather(*sends, return_exceptions=True)
