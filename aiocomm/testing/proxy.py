@@ -246,7 +246,13 @@ async def _ready(
     sock: socket.socket, watch: Callable[[int, Any], object], unwatch: Callable[[int], object]
 ) -> None:
     ready = asyncio.Event()
-    watch(sock.fileno(), ready.set)
+
+    def on_ready() -> None:
+        # At once: after a reset, uvloop refuses to watch a socket that still has a watcher.
+        unwatch(sock.fileno())
+        ready.set()
+
+    watch(sock.fileno(), on_ready)
     try:
         await ready.wait()
     finally:

@@ -190,3 +190,18 @@ async def test_leaving_at_any_moment_leaves_no_task_or_descriptor(rig, turns):
             for _ in range(turns):
                 await asyncio.sleep(0)
     assert held() == before
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_reset_may_come_while_data_is_on_its_way_there(rig, turns):
+    async with FaultProxy(rig.target) as proxy:
+        client, server = await rig.pair(proxy)
+        (connection,) = proxy._connections
+        proxy.split(1)
+        await send(client, bytes(1000))
+        await recv(server)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        server.close()  # with unread data, or before more comes, so it is reset
+        with contextlib.suppress(asyncio.CancelledError):
+            await connection.task
