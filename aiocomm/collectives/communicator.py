@@ -15,7 +15,7 @@ from aiocomm.collectives.agreement import CLOSED_WHILE_SHRINKING
 from aiocomm.collectives.calls import Collectives, when_usable
 from aiocomm.collectives.hosts import arrange_hosts
 from aiocomm.collectives.job import Job
-from aiocomm.collectives.meeting import MAX_WORLD_SIZE, Card, Venue, machine_key, meet
+from aiocomm.collectives.meeting import MAX_WORLD_SIZE, Arranger, Card, Venue, machine_key, meet
 from aiocomm.collectives.membership import Lanes, Membership
 from aiocomm.collectives.plans import Plans
 from aiocomm.collectives.world import GroupWire, World
@@ -36,10 +36,13 @@ class Communicator(Collectives):
     ) -> None:
         rank, world_size = _check_place(rank, world_size)
         self._venue = None if address is None else Venue.parse(address)
-        worker = Worker(**options)
-        if self._venue is not None and self._venue.secret and worker.get_option("token") is None:
-            worker.set_option("token", self._venue.secret)
-        self._prepare(Job(worker, rank, world_size), rank, world_size, None)
+        self._arrange: Arranger | None = None  # from `init`, where the launcher gives no address
+        self._prepare(Job(Worker(**options), rank, world_size), rank, world_size, None)
+        self._adopt_secret()
+
+    def _adopt_secret(self) -> None:
+        if self._venue and self._venue.secret and self.worker.get_option("token") is None:
+            self.worker.set_option("token", self._venue.secret)
 
     def _prepare(
         self, job: Job, rank: int, world_size: int, parent_ranks: list[int] | None
@@ -193,7 +196,12 @@ class Communicator(Collectives):
             return self
         self._entered = True
         try:
-            await self._meet()
+            async with contextlib.AsyncExitStack() as stack:
+                if self._arrange is not None:
+                    arranging = self._arrange(self.worker._options)
+                    self._venue = await stack.enter_async_context(arranging)
+                    self._adopt_secret()
+                await self._meet()
             await self._connect()
         except BaseException:
             await self._shut_down(in_order=False)

@@ -12,9 +12,9 @@ import secrets
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import uvloop
 
@@ -25,7 +25,7 @@ from aiocomm.core.handshake import quote_reason
 from aiocomm.core.worker import Worker
 from aiocomm.errors import ConfigError, PeerFailedError, ProtocolError
 from aiocomm.tls import TLS
-from aiocomm.transports import sockets
+from aiocomm.transports import routes, sockets
 
 MAX_WORLD_SIZE = 1 << 20
 
@@ -45,10 +45,11 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Venue:
-    """Where a job meets. With no secret, rank 0 is the host."""
+    """Where a job meets. With no secret, the ranks' own token or TLS guards the meeting."""
 
     address: Address
     secret: str | None
+    rank_0_hosts: bool = False
 
     @classmethod
     def parse(cls, value: object) -> Venue:
@@ -58,7 +59,11 @@ class Venue:
         address = Address.parse(value)
         if address.port == 0:
             raise ConfigError("ranks cannot meet at port 0; choose a port, or use unique_id()")
-        return cls(address, secret or None)
+        return cls(address, secret or None, rank_0_hosts=not secret)
+
+
+Arranger: TypeAlias = Callable[[Options], contextlib.AbstractAsyncContextManager[Venue]]
+"""Finds the venue with a launcher's help. The ranks meet inside the block."""
 
 
 def unique_id(host: str = "127.0.0.1", *, tls: TLS | None = None) -> str:
@@ -78,9 +83,12 @@ def open_meetings(host: str = "127.0.0.1", just_one: bool = False, tls: TLS | No
         raise ConfigError(f"cannot listen on {host!r}: {error.strerror}") from None
     secret = (_TLS_MARK if tls else "") + secrets.token_hex(16)
     worker = _meeting_worker(secret, tls, advertise=None)
-    listener = sockets.bind(min(targets, key=lambda target: target.family != socket.AF_INET))
-    bound, port = listener.getsockname()[:2]
-    address = Address(socket.gethostname() if _is_wildcard(bound) else host, port)
+    target = min(targets, key=lambda target: target.family != socket.AF_INET)
+    name = socket.gethostname() if _is_wildcard(target.address[0]) else host
+    if wildcard := _wildcard_for(host, target.address[0]):
+        [target] = sockets.resolve_blocking(wildcard, 0)
+    listener = sockets.bind(target)
+    address = Address(name, listener.getsockname()[1])
     is_up = threading.Event()
 
     async def serve() -> None:
@@ -111,6 +119,24 @@ def machine_key() -> str:
     """Equal for processes that can expect to share memory: one kernel, network and user."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
+
+
+def has_credentials(options: Options) -> bool:
+    return options.token is not None or options.tls is not None
+
+
+def _wildcard_for(host: str, source: str) -> str | None:
+    """All interfaces, if `host` is a name that others may know, and loopback leads to it from here.
+
+    Many systems resolve their own name so, and then nothing says which way the others come.
+    """
+    if routes.means_this_machine(host) or not sockets.is_loopback(source):
+        return None
+    return "::" if ":" in source else "0.0.0.0"
+
+
+def _may_leave_loopback(options: Options) -> bool:
+    return has_credentials(options) or options.insecure
 
 
 def _meeting_worker(token: str | bytes | None, tls: TLS | None, **options: Any) -> Worker:
@@ -206,22 +232,26 @@ async def _host(worker: Worker, just_one: bool, linger: float | None) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _hosting(address: Address, options: Options) -> AsyncIterator[None]:
-    """Rank 0 serves the meeting on its own loop."""
-    worker = _meeting_worker(options.token, options.tls, insecure=options.insecure, advertise=None)
+async def hosting(address: Address, secret: str | None, options: Options) -> AsyncIterator[int]:
+    """Rank 0 serves the meeting on its own loop, at the port that this gives."""
+    host = address.host
+    if (secret or _may_leave_loopback(options)) and not routes.means_this_machine(host):
+        host = _wildcard_for(host, await asyncio.to_thread(routes.source_address, host)) or host
+    token = secret or options.token
+    worker = _meeting_worker(token, options.tls, insecure=options.insecure, advertise=None)
     try:
-        await worker.listen(address.host, address.port)
-        hosting = asyncio.create_task(_host(worker, True, options.timeout))
+        bound = await worker.listen(host, address.port)
+        serving = asyncio.create_task(_host(worker, True, options.timeout))
         try:
-            yield
+            yield bound.port
         except (ConfigError, TimeoutError, PeerFailedError):
-            await asyncio.wait([hosting], timeout=_HOST_LINGER_SECONDS)  # let the others hear why
+            await asyncio.wait([serving], timeout=_HOST_LINGER_SECONDS)  # let the others hear why
             raise
         else:
-            await hosting
+            await serving
         finally:
-            hosting.cancel()
-            await asyncio.wait([hosting])
+            serving.cancel()
+            await asyncio.wait([serving])
     finally:
         await worker._shut_down(in_order=False)
 
@@ -232,11 +262,11 @@ async def meet(
     """Make `worker` listen where the others can reach it, and return every rank's card."""
     options = worker._options
     attend = functools.partial(_attend, worker, venue, rank, world_size, make_card)
-    if rank != 0 or venue.secret:
+    if rank != 0 or not venue.rank_0_hosts:
         return await attend(options.timeout)
     async with contextlib.AsyncExitStack() as stack:
         try:
-            await stack.enter_async_context(_hosting(venue.address, options))
+            await stack.enter_async_context(hosting(venue.address, venue.secret, options))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 # If another rank 0 holds the port, its meeting will say so, to everyone.
@@ -276,14 +306,10 @@ async def _attend(
     tls = await _tls_for(venue, worker._options.tls)
     async with _meeting_worker(token, tls, peer_timeout=worker._options.peer_timeout) as guest:
         endpoint, dial = guest._dial(address, timeout)
-        host = "the meeting" if token != worker._options.token or rank == 0 else "rank 0's meeting"
+        host = "rank 0's meeting" if venue.rank_0_hosts and rank != 0 else "the meeting"
         endpoint._channel.peer_name = f"{host} at {address.authority}"
         await endpoint.ready()
-        advertised = worker._options.advertise
-        own = await worker.listen(
-            address.host if _is_wildcard(address.host) else dial.local_host,
-            (advertised and split_host_port(advertised)[1]) or 0,
-        )
+        own = await _listen(worker, venue, dial.local_host)
         left = None if timeout is None else max(0.0, timeout - (loop.time() - started))
         await endpoint.send([rank, world_size, timeout, left, list(make_card(own))])
         try:
@@ -291,7 +317,26 @@ async def _attend(
                 outcome = await endpoint.recv()
         except TimeoutError:
             raise TimeoutError(f"{host} gave no answer within {timeout:g} s") from None
-    return _read_outcome(outcome, world_size)
+    return [_seen_from(venue, card) for card in _read_outcome(outcome, world_size)]
+
+
+async def _listen(worker: Worker, venue: Venue, source: str) -> Address:
+    """The address for this rank's card. A wildcard there stands for the meeting's machine."""
+    options, host = worker._options, venue.address.host
+    advertised = options.advertise
+    port = (advertised and split_host_port(advertised)[1]) or 0
+    wildcard = _wildcard_for(host, source) if _may_leave_loopback(options) else None
+    if _is_wildcard(host):
+        wildcard = host
+    own = await worker.listen(wildcard or source, port)
+    return replace(own, host=wildcard) if wildcard and not advertised else own
+
+
+def _seen_from(venue: Venue, card: Card) -> Card:
+    address = Address.parse(card.address)
+    if not _is_wildcard(address.host):
+        return card
+    return card._replace(address=str(replace(address, host=venue.address.host)))
 
 
 def _read_outcome(outcome: Any, world_size: int) -> list[Card]:

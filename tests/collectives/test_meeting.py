@@ -22,7 +22,8 @@ async def attend(rank, size, address, value=1, **options):
 
 @pytest.fixture
 def environment(monkeypatch):
-    for name in {"AIOCOMM_ADDRESS", *(name for names in _LAUNCHERS for name in names if name)}:
+    places = [name for launcher in _LAUNCHERS for name in launcher[:2]]
+    for name in [*places, "AIOCOMM_ADDRESS", "MASTER_ADDR", "MASTER_PORT", "SLURM_STEP_ID"]:
         monkeypatch.delenv(name, raising=False)
 
     def set_variables(**variables):
@@ -171,7 +172,7 @@ async def test_init_without_a_launcher_is_a_world_of_one(environment):
 
 
 def test_init_prefers_the_innermost_launcher(environment):
-    environment(AIOCOMM_ADDRESS="127.0.0.1:1", SLURM_STEP_ID=0)
+    environment(AIOCOMM_ADDRESS="127.0.0.1:1", SLURM_STEP_ID=0, MPI_LOCALNRANKS=1)
     for rank, (rank_name, size_name) in enumerate(
         [
             ("SLURM_PROCID", "SLURM_NTASKS"),
@@ -192,6 +193,9 @@ def test_init_prefers_the_innermost_launcher(environment):
         ({"AIOCOMM_RANK": 0}, "AIOCOMM_WORLD_SIZE is not"),
         ({"AIOCOMM_RANK": "one", "AIOCOMM_WORLD_SIZE": 2}, "whole number"),
         ({"RANK": 0, "WORLD_SIZE": 2}, "AIOCOMM_ADDRESS is not set"),
+        ({"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "localhost"}, "MASTER_PORT is not"),
+        ({"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": 0}, "from 1 to"),
+        ({"SLURM_PROCID": 0, "SLURM_NTASKS": 2, "SLURM_STEP_ID": 0}, "NODELIST is not set"),
     ],
 )
 def test_init_names_the_variable_that_is_wrong(environment, variables, phrase):

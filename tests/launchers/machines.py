@@ -10,6 +10,11 @@ import pytest
 _BOOT = """
 ip link set lo up && hostname "$1" && mount --bind "$2" /etc/hosts && echo up && exec cat
 """
+_SSH = """#!/bin/sh
+until [ "$1" = {name} ]; do shift; done
+shift
+exec {enter} unshare --mount sh -c "mount --bind {hosts} /etc/hosts || exit; $*"
+"""
 
 
 @functools.cache
@@ -27,6 +32,8 @@ class Machine:
         if _obstacle():
             pytest.skip(f"cannot make namespaces here: {_obstacle()}")
         self.name = name
+        self.home = directory / "home"  # shared, as on a cluster
+        self.home.mkdir(exist_ok=True)
         self._hosts = directory / f"{name}.hosts"
         self._hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
         unshare = [*beside.prefix, "unshare", "-nmu"] if beside else ["unshare", "-rnmu"]
@@ -47,6 +54,20 @@ class Machine:
     def learn(self, name, address):
         with self._hosts.open("a") as hosts:
             hosts.write(f"{address} {name}\n")
+
+    def ssh_to(self, other):
+        """A program that stands in for ssh, also in a PID namespace that cannot see `other`."""
+        script = self.home / "ssh"
+        enter = "nsenter"
+        for kind in ("net", "uts"):
+            handle = self.home / f"{other.name}.{kind}"
+            handle.touch()
+            bind = ["mount", "--bind", f"/proc/{other.pid}/ns/{kind}", handle]
+            subprocess.run([*self.prefix, *bind], check=True)
+            enter += f" --{kind}={handle}"
+        script.write_text(_SSH.format(name=other.name, enter=enter, hosts=other._hosts))
+        script.chmod(0o700)
+        return script
 
     def add_dead_end(self, address):
         """An interface that has the default route, and leads nowhere."""

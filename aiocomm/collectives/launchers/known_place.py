@@ -1,0 +1,67 @@
+"""Meeting at a host and port that every rank knows, where the launcher can carry no secret."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import os
+import secrets
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from aiocomm.address import Address
+from aiocomm.collectives.meeting import Venue, has_credentials
+from aiocomm.config import Options
+from aiocomm.errors import AuthenticationError, ConfigError
+
+_KEY_FILE = "~/.aiocomm/key"
+_KEY_BYTES = 32
+_ALTERNATIVE = "set the same AIOCOMM_TOKEN on every rank"
+
+
+@contextlib.asynccontextmanager
+async def arrange(address: Address, job_name: str, options: Options) -> AsyncIterator[Venue]:
+    """The secret comes from a key in the user's home, which a cluster's machines share."""
+    venue = Venue(address, None, rank_0_hosts=True)
+    if has_credentials(options) or options.insecure:
+        yield venue
+        return
+    key = await asyncio.to_thread(_load_key)
+    try:
+        yield replace(venue, secret=hmac.new(key, job_name.encode(), "sha256").hexdigest())
+    except AuthenticationError as error:
+        raise AuthenticationError(
+            f"the meeting at {address.authority} has another secret than this rank, whose own is "
+            f"made from {_KEY_FILE}. If the machines do not share that file, {_ALTERNATIVE}; "
+            "if they do, another job has the port"
+        ) from error
+
+
+def _load_key() -> bytes:
+    try:
+        path = Path(_KEY_FILE).expanduser()
+        if not path.exists():
+            _create_key(path)
+        key, mode = path.read_bytes().strip(), path.stat().st_mode
+    except (OSError, RuntimeError) as error:  # the latter for a user without a home
+        raise ConfigError(
+            f"cannot keep the ranks' secret in {_KEY_FILE} ({error}); {_ALTERNATIVE}"
+        ) from None
+    if mode & 0o077:
+        raise ConfigError(f"{path} is open to other users; delete it, or {_ALTERNATIVE}")
+    if len(key) < _KEY_BYTES:
+        raise ConfigError(f"{path} is too short to be a key; delete it, or {_ALTERNATIVE}")
+    return key
+
+
+def _create_key(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        print(secrets.token_hex(_KEY_BYTES), file=draft, flush=True)
+        os.fsync(draft.fileno())
+        # All ranks race to this point. Linking lets one whole file win, on NFS too.
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)

@@ -1,0 +1,98 @@
+"""Meeting by torch's variables: through the store at `MASTER_PORT`, or there if it has none."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import AsyncIterator, Iterator
+from datetime import timedelta
+from typing import Any
+
+from aiocomm.address import Address
+from aiocomm.collectives.launchers import known_place, torch_store
+from aiocomm.collectives.launchers.variables import ALTERNATIVE, no_address, number, read
+from aiocomm.collectives.meeting import Arranger, Venue
+from aiocomm.config import Options
+from aiocomm.errors import ConfigError, PeerFailedError
+from aiocomm.transports import routes, sockets
+
+# The store is up before any rank starts. A call to it cannot be cancelled, so none may last long.
+_STORE_SECONDS = 20.0
+_calls = itertools.count()
+
+
+def arranger(rank: int, world_size: int) -> Arranger:
+    master = _read_master()
+    is_local = read("LOCAL_WORLD_SIZE") == str(world_size)
+    if _master_has_store():
+        prefix = f"aiocomm/{read('TORCHELASTIC_RUN_ID')}/{next(_calls)}"
+        return functools.partial(_arrange, rank, master, is_local, prefix)
+    place = Address("127.0.0.1", master.port) if is_local else master
+    return functools.partial(known_place.arrange, place, f"port {master.port}")
+
+
+def _read_master() -> Address:
+    host = read("MASTER_ADDR").removeprefix("[").removesuffix("]")
+    if not host:
+        raise no_address("WORLD_SIZE", "MASTER_ADDR is not set and AIOCOMM_ADDRESS is")
+    port = number("MASTER_PORT", "MASTER_ADDR")
+    if not 0 < port < 1 << 16:
+        raise ConfigError(f"MASTER_PORT must be from 1 to 65535, not {port}")
+    try:
+        return Address(host, port)
+    except ConfigError as error:
+        raise ConfigError(f"Bad value for MASTER_ADDR: {error}") from None
+
+
+def _master_has_store() -> bool:
+    """The agent's, or the one that `init_process_group` has opened."""
+    distributed = sys.modules.get("torch.distributed")
+    return read("TORCHELASTIC_USE_AGENT_STORE") == "True" or bool(
+        distributed and distributed.is_available() and distributed.is_initialized()
+    )
+
+
+@contextlib.asynccontextmanager
+async def _arrange(
+    rank: int, master: Address, is_local: bool, prefix: str, options: Options
+) -> AsyncIterator[Venue]:
+    host = "127.0.0.1" if is_local or rank else await asyncio.to_thread(_own_host, master)
+    async with contextlib.AsyncExitStack() as stack:
+        with _consulting(master):
+            store = await asyncio.to_thread(_open_store, master, prefix, options.timeout)
+            arranging = torch_store.arrange_at(store, rank, host, options)
+            venue = await stack.enter_async_context(arranging)
+        yield venue
+
+
+def _own_host(master: Address) -> str:
+    """If the master is this machine, the others know best how to reach that name."""
+    source = routes.source_address(master.host)
+    return master.host if sockets.is_loopback(source) else source
+
+
+def _open_store(master: Address, prefix: str, timeout: float | None) -> Any:
+    try:
+        from torch.distributed import PrefixStore, TCPStore
+    except ImportError as error:
+        raise ConfigError(
+            f"under torchrun the ranks meet through torch, which cannot be loaded ({error}); "
+            f"install it, {ALTERNATIVE}"
+        ) from None
+    patience = timedelta(seconds=min(_STORE_SECONDS, timeout or _STORE_SECONDS))
+    return PrefixStore(prefix, TCPStore(master.host, master.port, timeout=patience))
+
+
+@contextlib.contextmanager
+def _consulting(master: Address) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # torch's DistError and its kinds
+        reason = str(error).partition("\n")[0]
+        raise PeerFailedError(
+            f"torch's store at {master.authority} does not answer ({reason}); check MASTER_ADDR "
+            f"and MASTER_PORT, {ALTERNATIVE}"
+        ) from None

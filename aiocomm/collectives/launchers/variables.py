@@ -1,0 +1,30 @@
+"""Reading a launcher's environment variables."""
+
+from __future__ import annotations
+
+import os
+
+from aiocomm.errors import ConfigError
+
+ALTERNATIVE = "or set AIOCOMM_ADDRESS on every rank to a host:port of rank 0's"
+
+
+def read(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def number(name: str, companion: str) -> int:
+    """The value of `name`, which must be set because `companion` is."""
+    text = read(name)
+    if not text:
+        raise ConfigError(f"{companion} is set and {name} is not; set both or neither")
+    if not text.isdecimal():
+        raise ConfigError(f"{name} must be a whole number, not {text!r}")
+    return int(text)
+
+
+def no_address(size_name: str, missing: str) -> ConfigError:
+    return ConfigError(
+        f"{size_name} is {read(size_name)}, but {missing} not set, so the ranks cannot meet; "
+        f"start the job with a launcher, {ALTERNATIVE}"
+    )
