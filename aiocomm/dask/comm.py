@@ -1,0 +1,203 @@
+"""A Dask connection on an endpoint.
+
+A Dask message is a list of frames. It travels as a *head*, which is that list with None for each
+large frame, and then each large frame as an array. So those are sent from where they lie, and each
+arrives in memory of its own, which Dask can free by itself.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from distributed.comm import core
+from distributed.comm.utils import from_frames, to_frames
+from distributed.utils import ensure_memoryview
+
+from aiocomm._fast import Request
+from aiocomm.core.endpoint import Endpoint
+from aiocomm.dask.shared_worker import SharedWorker
+from aiocomm.errors import AuthenticationError, LimitError, ProtocolError, StateError
+
+_HEAD, _LARGE_FRAME = 0, 1  # tags
+_LARGE_FRAME_BYTES = 16 << 10
+_MOST_HEAD_BYTES = 1 << 20
+
+
+class Comm(core.Comm):
+    """Takes over one of `shared`'s users, and releases it at the end."""
+
+    def __init__(
+        self,
+        shared: SharedWorker,
+        endpoint: Endpoint,
+        local_address: str,
+        peer_address: str,
+        deserialize: bool,
+    ) -> None:
+        self._shared = shared
+        self._endpoint = endpoint
+        self._local_addr = local_address
+        self._peer_addr = peer_address
+        # Dask's pools drop a comm that the peer has closed, without closing it.
+        self._ending = weakref.finalize(self, _hang_up_soon, shared, endpoint)
+        self._ending.atexit = False
+        super().__init__(deserialize=deserialize)
+
+    @property
+    def local_address(self) -> str:
+        return self._local_addr
+
+    @property
+    def peer_address(self) -> str:
+        return self._peer_addr
+
+    @property
+    def same_host(self) -> bool:
+        return self._endpoint.transport == "shm" or super().same_host
+
+    @property
+    def extra_info(self) -> dict[str, Any]:
+        endpoint = self._endpoint
+        return {
+            "transport": endpoint.transport,
+            "fallback_reason": endpoint._fallback_reason,
+            "certificate_names": endpoint.peer.certificate_names,
+        }
+
+    def closed(self) -> bool:
+        # Dask stops reading a closed comm, so it is open until the peer's last words are read.
+        is_drained = self._endpoint.closed and not self._endpoint._channel.unread_messages
+        return is_drained or not self._ending.alive
+
+    async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
+        self._check_open()
+        frames = await to_frames(
+            msg,
+            allow_offload=self.allow_offload,
+            serializers=serializers,
+            on_error=on_error,
+            context={
+                "sender": self.local_info,
+                "recipient": self.remote_info,
+                **self.handshake_options,
+            },
+            # Only compressors need shards, and joining them again would cost a copy.
+            frame_split_size=None if self.handshake_options.get("compression") else sys.maxsize,
+        )
+        views = [ensure_memoryview(frame) for frame in frames]
+        head, large = _set_large_frames_apart(views)
+        with self._all_or_abort() as sends:
+            # With no await in between, so that another task's message cannot cut in.
+            sends.append(self._endpoint.send(head, _HEAD))
+            for frame in large:
+                sends.append(self._endpoint.send(np.frombuffer(frame, np.uint8), _LARGE_FRAME))
+            try:
+                for send in sends:
+                    await send
+            except ConnectionError:
+                # Dask answers a failed write by aborting, which would lose the peer's last words.
+                if self.closed():
+                    raise
+                _withdraw(sends)
+        return sum(map(len, views))
+
+    async def read(self, deserializers: Any = None) -> Any:
+        with self._all_or_abort() as receives:
+            head = await self._endpoint.recv(_HEAD)
+            if not isinstance(head, list) or not head:
+                raise ProtocolError("the peer is an aiocomm worker, but not one of Dask's")
+            receives += [self._endpoint.recv(_LARGE_FRAME) for frame in head if frame is None]
+            large = iter(receives)
+            # Arrays are built on the frames, and must be writable.
+            frames = [
+                memoryview(await next(large) if frame is None else bytearray(frame))
+                for frame in head
+            ]
+        return await from_frames(
+            frames,
+            deserialize=self.deserialize,
+            deserializers=deserializers,
+            allow_offload=self.allow_offload,
+        )
+
+    async def close(self) -> None:
+        if self._ending.detach() is None:
+            return
+        try:
+            # As on tcp://, a peer that has stopped reading is no error here.
+            with contextlib.suppress(TimeoutError):
+                if not self._shared.worker._is_closing:
+                    await self._endpoint.close()
+        finally:
+            self._shared.release()
+        await self._shared.wait_if_closing()
+
+    def abort(self) -> None:
+        self._ending()
+
+    def _check_open(self) -> None:
+        if not self._ending.alive:
+            raise core.CommClosedError(f"in {self!r}: it was closed here")
+
+    @contextlib.contextmanager
+    def _all_or_abort(self) -> Iterator[list[Request[Any]]]:
+        """Half a message leaves the stream unusable, so any exception ends the connection."""
+        self._check_open()
+        requests: list[Request[Any]] = []
+        try:
+            yield requests
+        except BaseException as error:
+            self.abort()
+            with contextlib.suppress(StateError):  # the loop has gone, and this is being collected
+                _withdraw(requests)
+            if isinstance(error, AuthenticationError):
+                raise core.FatalCommClosedError(f"in {self!r}: {error}") from error
+            if isinstance(error, OSError | StateError | LimitError):
+                raise core.CommClosedError(f"in {self!r}: {error}") from error
+            raise
+
+
+def _withdraw(requests: list[Request[Any]]) -> None:
+    for request in requests:
+        if request.cancel() or not request.done():
+            request.release()
+        else:  # releasing it would log a failure that is being dealt with
+            with contextlib.suppress(Exception, asyncio.CancelledError):
+                request.result()
+
+
+def _set_large_frames_apart(
+    frames: Sequence[memoryview],
+) -> tuple[list[memoryview | None], list[memoryview]]:
+    head: list[memoryview | None] = []
+    large = []
+    room = _MOST_HEAD_BYTES
+    for frame in frames:
+        if len(frame) < min(room, _LARGE_FRAME_BYTES):
+            head.append(frame)
+            room -= len(frame)
+        else:
+            head.append(None)
+            large.append(frame)
+    return head, large
+
+
+def _hang_up_soon(shared: SharedWorker, endpoint: Endpoint) -> None:
+    # Dask aborts from destructors, which run on any thread and in the middle of anything.
+    with contextlib.suppress(RuntimeError):  # the loop is closed
+        shared.loop.call_soon_threadsafe(_hang_up, shared, endpoint)
+
+
+def _hang_up(shared: SharedWorker, endpoint: Endpoint) -> None:
+    if endpoint._channel.queued_sends or shared.worker._is_closing:
+        endpoint.abort()
+    else:
+        # Dask aborts right after a last answer, and counts on that answer arriving.
+        endpoint._start_closing(shared.worker.get_option("close_timeout"))
+    shared.release()

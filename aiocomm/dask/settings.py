@@ -1,0 +1,57 @@
+"""Dask's settings for security and timeouts, as a worker's options."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Mapping
+from typing import Any
+
+import dask.config
+from dask.utils import parse_timedelta
+
+from aiocomm.config import Options
+from aiocomm.errors import ConfigError
+from aiocomm.tls import TLS
+
+
+class DaskTLS(TLS):
+    """TLS by the contexts that Dask's `Security` made. A side that is never played has none."""
+
+    def __init__(self, dialling: Any, listening: Any) -> None:
+        for context in filter(None, (dialling, listening)):
+            if not isinstance(context, ssl.SSLContext) or context.verify_mode != ssl.CERT_REQUIRED:
+                raise ConfigError(
+                    "aiocomm:// needs mutual TLS: ssl_context must be an ssl.SSLContext whose "
+                    "verify_mode is CERT_REQUIRED, as distributed.Security makes it"
+                )
+        if listening is not None:
+            listening.num_tickets = 0  # one would end the idle connection that watches the peer
+        self._dialling, self._listening = dialling, listening
+        self._server_name = None
+
+    def __repr__(self) -> str:
+        return "<TLS from Dask's security settings>"
+
+
+def tls_option(
+    dialling: Mapping[str, Any], listening: Mapping[str, Any], chosen: Mapping[str, Any]
+) -> TLS | None:
+    """The `tls` in `chosen`, else that in Dask's connection arguments, else the environment's."""
+    contexts = dialling.get("ssl_context"), listening.get("ssl_context")
+    tls = DaskTLS(*contexts) if any(contexts) and "tls" not in chosen else Options.load(chosen).tls
+    if tls is None and (dialling.get("require_encryption") or listening.get("require_encryption")):
+        raise ConfigError(
+            "Dask's require_encryption is set, and aiocomm has no certificate to use; "
+            "set Dask's TLS ca-file, and the cert and key of this role"
+        )
+    return tls
+
+
+def scheme_options(dialling: Mapping[str, Any], listening: Mapping[str, Any]) -> dict[str, Any]:
+    timeout = parse_timedelta(dask.config.get("distributed.comm.timeouts.tcp"), default="seconds")
+    return {
+        "tls": tls_option(dialling, listening, {}),
+        "peer_timeout": timeout,
+        "close_timeout": timeout,
+        "capabilities": "messages",
+    }
