@@ -234,7 +234,7 @@ cdef class Board(Pollable):
     def exchange(self, bytes signature not None, bytes payload not None):
         """Compare signatures, and give every rank's payload."""
         cdef BoardExchange operation = BoardExchange.__new__(BoardExchange)
-        if <size_t>len(signature) != sizeof(aio_signature) or len(payload) > AIO_BOARD_STAGE:
+        if <size_t>len(signature) != sizeof(aio_signature) or <size_t>len(payload) > AIO_BOARD_STAGE:
             raise ValueError("the signature or the payload has the wrong size")
         memcpy(&operation.signature, PyBytes_AS_STRING(signature), sizeof(aio_signature))
         operation.payload = payload
@@ -264,7 +264,7 @@ cdef class Board(Pollable):
         operation.target = target
         operation.divisor = divisor
         operation.slice = reduction_slice(self)
-        operation.rounds = max(1, round_up(parts[0][1], operation.slice) // operation.slice)
+        operation.rounds = round_up(parts[0][1], operation.slice) // operation.slice or 1
         return self.start(operation)
 
 

@@ -58,7 +58,7 @@ cdef class BoardShuffle(BoardOperation):
             slice = round_up(longest // STEPS_TO_FILL_PIPELINE, ALIGNMENT)
             slice = min(max(slice, <size_t>SHORT_SLICE), <size_t>LONGEST_ONE_WAY_SLICE)
         self.slice = min(slice, widest_slice(len(outgoing)))
-        self.rounds = self.first_round + max(1, (longest + self.slice - 1) // self.slice)
+        self.rounds = self.first_round + ((longest + self.slice - 1) // self.slice or 1)
         return 0
 
     cdef inline size_t offset(self) noexcept:

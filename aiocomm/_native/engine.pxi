@@ -7,6 +7,7 @@ cdef enum:
     TURN_BUDGET = 500 * MICROSECOND  # of work, before other tasks get the loop
     BRIEF_TURN = 50 * MICROSECOND
     LONGEST_SPIN = 50 * MICROSECOND  # without progress, inside one await
+    LONGEST_STINT = 5 * MILLISECOND  # off the loop: Python's own interval for passing the GIL on
     SPIN_BEFORE_YIELD = 3 * MICROSECOND
     YIELD_THAT_SWITCHED = 2 * MICROSECOND
     YIELD_THAT_HURT = 2 * MILLISECOND
@@ -164,11 +165,26 @@ cdef class Engine:
         """A finished request. Awaiting it lets other tasks run, if it is their turn."""
         return new_request(self, None)
 
-    def spin_for(self, Request request not None):
-        """Spin as an await would. Returns whether the loop is due a turn."""
-        if not request.done():
-            self.spin(request.operation)
-        return self.overdue or self.check_overdue()
+    def work_on(self, Request request not None):
+        """Do the loop's part for `request` while it gets on. Returns whether it is done."""
+        cdef Operation operation = request.operation
+        cdef uint64_t started = aio_now()
+        cdef uint64_t now = started, idle_since = started
+        try:
+            while operation is not None and operation.state == PENDING:
+                if now - idle_since > self.spin_limit or now - started > LONGEST_STINT:
+                    return False
+                self.turn_started = now
+                self.overdue = False
+                if self.poll_active(False) | self.run_ready():
+                    idle_since = aio_now()
+                elif self.crowded or now - idle_since > SPIN_BEFORE_YIELD:
+                    self.yield_processor(now)
+                now = aio_now()
+            return True
+        finally:
+            self.turn_started = 0
+            self.overdue = False
 
     def open_context(self, dict ranks=None):
         """A new matching context. With `ranks`, a message's source is its channel's rank there."""

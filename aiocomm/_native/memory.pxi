@@ -122,7 +122,7 @@ cdef class FramePool:
     cdef char* spare  # each spare frame starts with a pointer to the next
 
     def __cinit__(self, size_t segment_size, bint huge):
-        self.frame_size = round_up(max(segment_size, 64 * KiB) + sizeof(Header), PAGE)
+        self.frame_size = round_up(max(segment_size, <size_t>(64 * KiB)) + sizeof(Header), PAGE)
         self.slab_size = round_up(self.frame_size, HUGE_PAGE)
         self.huge = huge
         self.slabs = []

@@ -83,7 +83,7 @@ def optimizer_step(
         if not rows_ascend_below(rows, len(values)):
             raise IndexError("expected distinct rows, in order and in range")
         numbers = <int64_t*>cnp.PyArray_DATA(rows)
-        count, width = len(rows), size // max(<size_t>len(values), 1)
+        count, width = len(rows), size // (<size_t>len(values) or 1)
     cdef char* source = plain_memory(gradient, real, count * width, False)
     step.values = plain_memory(values, values.dtype, size, True)
     for slot in range(3):

@@ -50,6 +50,7 @@ def bench_command(
         else:
             report.print_table(results, conditions)
         if save_to:
+            save_to.parent.mkdir(parents=True, exist_ok=True)
             save_to.write_text(text + "\n")
             click.echo(f"The JSON is in {save_to}", err=True)
         for row, timings in results.items():

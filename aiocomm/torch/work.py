@@ -1,0 +1,225 @@
+"""torch's handle on an operation, and the driver that sees operations through."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from aiocomm._fast import Request
+from aiocomm.collectives.communicator import Communicator
+from aiocomm.errors import StateError
+from aiocomm.torch.turns import SharedLoop
+
+Start = Callable[[], Iterable[Request[Any]]]
+
+
+def as_torch_error(error: BaseException) -> Exception:
+    """Programs written for Gloo catch `RuntimeError`."""
+    converted: Exception = dist.DistBackendError(f"{type(error).__name__}: {error}")
+    converted.__cause__ = error
+    return converted
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """`outputs` are the tensors that it fills. `finish` gets the requests' results."""
+
+    def __init__(self, driver: Driver, outputs: list[Any], is_message: bool = False) -> None:
+        super().__init__()
+        self.is_message = is_message
+        self.requests: list[Request[Any]] = []
+        self.finish: Callable[[list[Any]], object] | None = None
+        self.watcher: asyncio.Task[None] | None = None
+        self.ended: concurrent.futures.Future[None] | None = None  # made once someone must wait
+        self.is_over = False
+        self.error: BaseException | None = None
+        self.results: list[Any] = []
+        self._driver = driver
+        self._outputs = outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self.is_over:
+            self._driver.wait(self, timeout.total_seconds() if timeout else None)
+        if self.error is not None:
+            raise as_torch_error(self.error)
+        return True
+
+    def get_future(self) -> Any:
+        over = torch.futures.Future()
+        # DDP's C++ sees an error only if a callback raised it.
+        future = over.then(lambda _: self.result())
+        self._driver.call_when_over(self, lambda: over.set_result(None))
+        return future
+
+    def result(self) -> list[Any]:
+        self.wait()
+        return self._outputs
+
+    def is_completed(self) -> bool:
+        if not self.is_over:
+            self._driver.shared.hurry()
+        return self.is_over
+
+    def is_success(self) -> bool:
+        return self.error is None
+
+    def exception(self) -> Exception | None:
+        return None if self.error is None else as_torch_error(self.error)
+
+    def _source_rank(self) -> int:
+        self.wait()
+        return int(self.results[0].source)
+
+    source_rank = _source_rank
+
+
+class Driver:
+    """Runs a communicator for callers that block. Its state is guarded by the loop's turn."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        self._unwatched: dict[Work, None] = {}
+        self._watched: set[Work] = set()
+        self._is_closed = False
+        # Futures' callbacks may block, or call us, so they cannot run on the loop.
+        self._callbacks = concurrent.futures.ThreadPoolExecutor(1, "aiocomm torch callbacks")
+        self._callback_thread = self._callbacks.submit(threading.get_ident).result()
+        self.shared = SharedLoop(comm._engine, self._watch_all)
+        try:
+            self.shared.run(comm.__aenter__())
+        except BaseException:
+            self._stop()
+            raise
+
+    def start(self, work: Work, start: Start, blocks: bool, timeout: float | None = None) -> Work:
+        """`blocks` says that the caller will wait at once. `timeout` replaces the group's."""
+        with self.shared:
+            if self._is_closed:
+                raise StateError("this process group was destroyed")
+            first = self.comm._group.next_number
+            try:
+                work.requests += start()
+            except BaseException:
+                if self.comm._group.next_number != first:
+                    self.comm.abort()  # the other ranks would wait for the rest
+                raise
+            self._advance(work, blocks)
+            if not work.is_over and timeout is not None:
+                self._watch(work, self.comm._membership.own_timeout(first, timeout))
+            elif not work.is_over:
+                self._unwatched[work] = None
+        if threading.get_ident() == self._callback_thread and not work.is_over:
+            self.wait(work, None)  # nothing else could complete the future that it may wait for
+        return work
+
+    def wait(self, work: Work, timeout: float | None) -> None:
+        ended = self._hand_over(work, try_here=True)
+        if work.is_message:
+            timeout = timeout or self.comm.worker.get_option("timeout")
+        if ended is None or concurrent.futures.wait([ended], timeout).done:
+            return
+        if not work.is_message:
+            raise as_torch_error(TimeoutError(f"not done after {timeout:g} s; it goes on"))
+        with self.shared:
+            if not work.is_over and work.requests[0].cancel():
+                self._end(work, TimeoutError(f"no message passed within {timeout:g} s"))
+        self.shared.hurry()
+        ended.result()
+
+    def call_when_over(self, work: Work, callback: Callable[[], object]) -> None:
+        ended = self._hand_over(work, try_here=False)
+        if ended is None:
+            callback()
+        else:
+            ended.add_done_callback(lambda _: self._call_back(callback))
+
+    def close(self, in_order: bool) -> None:
+        if self.comm._engine.forked or self._is_closed:
+            return
+        with self.shared:
+            self._is_closed = True
+        try:
+            self.shared.run(self._close(in_order))
+        finally:
+            self._stop()
+
+    def _call_back(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            self._callbacks.submit(callback)
+
+    def _hand_over(self, work: Work, try_here: bool) -> concurrent.futures.Future[None] | None:
+        """Leave `work` to the loop's thread, unless it is over."""
+        if work.is_over:
+            return None
+        with self.shared:
+            if work in self._unwatched:
+                self._advance(work, try_here)
+            if work.is_over:
+                return None
+            work.ended = work.ended or concurrent.futures.Future()
+        self.shared.hurry()
+        return work.ended
+
+    def _advance(self, work: Work, works_on_it: bool) -> None:
+        for request in work.requests:
+            if not (request.done() or (works_on_it and self.comm._engine.work_on(request))):
+                return
+        self._collect(work)
+
+    def _watch_all(self) -> None:
+        for work in list(self._unwatched):
+            self._watch(work, contextlib.nullcontext())
+
+    def _watch(self, work: Work, deadline: contextlib.AbstractContextManager[None]) -> None:
+        async def watch() -> None:
+            with deadline:
+                for request in work.requests:
+                    with contextlib.suppress(Exception, asyncio.CancelledError):
+                        await request
+            self._collect(work)
+
+        self._unwatched.pop(work, None)
+        self._watched.add(work)
+        work.watcher = self.shared.loop.create_task(watch())
+
+    def _collect(self, work: Work) -> None:
+        if work.is_over:
+            return
+        errors = []
+        for request in work.requests:
+            try:
+                work.results.append(request.result())
+            except (Exception, asyncio.CancelledError) as error:
+                errors.append(error)
+        if work.finish is not None and not errors:
+            try:
+                work.finish(work.results)
+            except Exception as error:
+                errors.append(error)
+        self._end(work, errors[0] if errors else None)
+
+    def _end(self, work: Work, error: BaseException | None) -> None:
+        self._unwatched.pop(work, None)
+        self._watched.discard(work)
+        work.error, work.requests, work.is_over = error, [], True
+        if work.ended is not None:
+            work.ended.set_result(None)
+
+    async def _close(self, in_order: bool) -> None:
+        self._watch_all()
+        watchers = [work.watcher for work in self._watched if work.watcher]
+        try:
+            await self.comm._shut_down(in_order)
+        finally:
+            await asyncio.gather(*watchers)
+
+    def _stop(self) -> None:
+        self.shared.stop()
+        self._callbacks.shutdown(wait=False)
