@@ -21,6 +21,9 @@ _Complete: TypeAlias = Literal["local", "delivered", "matched"]
 
 WIRE_VERSION: int
 MAX_DEPTH: int
+
+def new_staging(engine: Engine) -> Any: ...
+
 MAX_BOARD_RANKS: int
 ENVELOPE_SIZE: int
 COLLECTIVES: tuple[str, ...]
@@ -434,6 +437,7 @@ class Group:
     next_number: int
     current_number: int
     doomed_from: int
+    next_staging: object
     def __new__(
         cls, engine: Engine, supervisor: object, rank: int, size: int, contexts: tuple[Context, ...]
     ) -> Self: ...

@@ -49,7 +49,9 @@ import zlib
 import msgpack
 import numpy as np
 
-from aiocomm.arrays import build_dtype, describe_dtype, fingerprint, from_tensor, plain_view
+from aiocomm.arrays import (
+    DeviceArrayError, build_dtype, describe_dtype, fingerprint, from_tensor, plain_view,
+)
 from aiocomm.errors import (
     AbortedError, AccessError, EndpointClosedError, LimitError, MismatchError, NotSupportedError,
     ProtocolError, RemoteError, StateError, TruncatedError, WouldBlockError,
@@ -75,6 +77,7 @@ include "_native/request.pxi"
 include "_native/threads.pxi"
 include "_native/routine.pxi"
 include "_native/engine.pxi"
+include "_native/device.pxi"
 
 include "_native/link.pxi"
 include "_native/ring_link.pxi"

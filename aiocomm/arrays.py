@@ -31,20 +31,42 @@ def plain_view(array: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(array)
 
 
+class DeviceArrayError(NotSupportedError):
+    """Messages and collectives catch this, and stage the array. Other calls let it out."""
+
+    @classmethod
+    def about(cls, array: Any) -> DeviceArrayError:
+        return cls(
+            f"this {type(array).__name__} is in device memory, which this call cannot use; copy "
+            "it to the host first"
+        )
+
+
+def is_on_device(data: Any) -> bool:
+    if not hasattr(type(data), "__dlpack_device__"):
+        return hasattr(data, "__cuda_array_interface__")
+    try:
+        return data.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise _unviewable(data, error) from None
+
+
 def from_tensor(tensor: Any) -> NDArray[Any]:
     """View a DLPack tensor in host memory as an array."""
     torch = sys.modules.get("torch")
     is_torch = torch is not None and isinstance(tensor, torch.Tensor)
+    if not (is_torch and tensor.is_cpu) and is_on_device(tensor):
+        raise DeviceArrayError.about(tensor)
     try:
-        if tensor.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
-            raise NotSupportedError(
-                f"this {type(tensor).__name__} is in device memory; copy it to the host first"
-            )
         return _from_torch(torch, tensor) if is_torch else np.from_dlpack(tensor)
     except NotSupportedError:
         raise
     except (BufferError, RuntimeError, ValueError) as error:
-        raise TypeError(f"cannot view this {type(tensor).__name__} as an array: {error}") from None
+        raise _unviewable(tensor, error) from None
+
+
+def _unviewable(tensor: Any, error: Exception) -> TypeError:
+    return TypeError(f"cannot view this {type(tensor).__name__} as an array: {error}")
 
 
 def _from_torch(torch: Any, tensor: Any) -> NDArray[Any]:
@@ -54,11 +76,17 @@ def _from_torch(torch: Any, tensor: Any) -> NDArray[Any]:
         array.flags.writeable = False
         return array
     tensor = tensor.detach()
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name == "bfloat16" or name.startswith("float8"):  # NumPy cannot import these itself
-        bits = tensor.view(torch.int16 if name == "bfloat16" else torch.int8)
-        return np.from_dlpack(bits).view(_ml_dtype(name))
+    dtype = dtype_of_torch(tensor.dtype)
+    if dtype.isbuiltin == _USER_DEFINED:  # NumPy cannot import these itself
+        bits = tensor.view(torch.int16 if dtype.itemsize == 2 else torch.int8)
+        return np.from_dlpack(bits).view(dtype)
     return np.from_dlpack(tensor)
+
+
+@functools.cache
+def dtype_of_torch(dtype: Any) -> np.dtype[Any]:
+    name = str(dtype).removeprefix("torch.")
+    return _ml_dtype(name) if name.startswith(("bfloat16", "float8")) else np.dtype(name)
 
 
 def _ml_dtype(name: str) -> np.dtype[Any]:

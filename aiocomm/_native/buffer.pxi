@@ -22,16 +22,28 @@ index_plain_dtypes()
 cdef object numpy_scalar = np.generic
 
 
+cdef inline bint is_builtin_value(data) noexcept:
+    kind = type(data)
+    return (
+        kind is dict or kind is list or kind is tuple or kind is str or kind is int
+        or kind is float or kind is bool or kind is bytes or data is None
+    )
+
+
 cpdef object as_array(data):
     """`data` as a plain ndarray on the same memory, or None if it is no kind of array."""
     if cnp.PyArray_CheckExact(data):
         return data
+    if is_builtin_value(data):
+        return None
     if isinstance(data, numpy_scalar):
         return np.asarray(data)
     if cnp.PyArray_Check(data):
         return plain_view(data)
     if hasattr(type(data), "__dlpack__"):
         return from_tensor(data)
+    if hasattr(data, "__cuda_array_interface__"):
+        raise DeviceArrayError.about(data)
     return None
 
 

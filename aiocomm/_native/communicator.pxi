@@ -70,9 +70,13 @@ cdef class CommunicatorBase:
         if not self.usable():
             return self._detour(self.allreduce, x, op, out=out)
         cdef Group group = self._group
-        cdef Arithmetic arithmetic = Arithmetic.__new__(Arithmetic, x, op)
+        cdef Arithmetic arithmetic
+        try:
+            arithmetic = Arithmetic.__new__(Arithmetic, x, op)
+            arithmetic.aim(out, arithmetic.array)
+        except DeviceArrayError:
+            return self._on_device("allreduce", x, out, op, 0)
         cdef Reduction reduction = arithmetic.reduction
-        arithmetic.aim(out, arithmetic.array)
         if group.board is None:
             return group.start(self._plans.allreduce(arithmetic), "allreduce")
         cdef BoardAllreduce operation = new_board_allreduce(
@@ -120,10 +124,13 @@ cdef class CommunicatorBase:
 
     cdef Request deal(self, uint8_t kind, data, root, out):
         cdef Group group = self._group
-        cdef Deal deal = Deal(
-            COLLECTIVES[kind], group.rank, group.size, group.engine.budget.max_message_bytes, data,
-            group.check_rank(root, "root"), out,
-        )
+        cdef int root_rank = group.check_rank(root, "root")
+        cdef uint64_t limit = group.engine.budget.max_message_bytes
+        cdef Deal deal
+        try:
+            deal = Deal(COLLECTIVES[kind], group.rank, group.size, limit, data, root_rank, out)
+        except DeviceArrayError:
+            return self._on_device(COLLECTIVES[kind], data, out, None, root_rank)
         if group.board is None:
             return group.start(self._plans.deal(deal), deal.name)
         cdef BoardDeal operation = BoardDeal.__new__(BoardDeal)

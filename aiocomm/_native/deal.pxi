@@ -49,6 +49,7 @@ cdef class Deal:
             self.buffer = Operand(out)
 
     cdef list wrap_each(self, items):
+        as_array(items)  # one in device memory is staged whole
         if type(items) is not list and not cnp.PyArray_CheckExact(items) and (
             isinstance(items, (collections.abc.Mapping, collections.abc.Set, str, bytes))
             or not hasattr(items, "__len__")

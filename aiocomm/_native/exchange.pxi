@@ -83,7 +83,10 @@ cdef object apart_from(data, out):
     """`data`, or a copy if a receive into `out` would overwrite it while it is being sent."""
     cdef aio_span span
     cdef Layout layout
-    owner = acquire(data, &span, &layout, False)
-    if owner is None or not Operand(owner, False).may_overlap(Operand(out)):
-        return data
+    try:
+        owner = acquire(data, &span, &layout, False)
+        if owner is None or not Operand(owner, False).may_overlap(Operand(out)):
+            return data
+    except DeviceArrayError:
+        return data  # staging makes a copy
     return owner.copy() if cnp.PyArray_Check(owner) else bytes(owner)

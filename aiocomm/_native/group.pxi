@@ -69,6 +69,8 @@ cdef class Group:
     cdef uint64_t started, timeout
     cdef object timer
     cdef object on_idle
+    cdef public object next_staging  # for the collective that is about to start
+    cdef dict stagings  # by number
 
     def __cinit__(self, Engine engine not None, supervisor, int rank, int size, tuple contexts):
         self.engine = engine
@@ -78,6 +80,7 @@ cdef class Group:
         self.contexts = contexts
         self.routes = [None] * size
         self.departures = {}
+        self.stagings = {}
         self.reproducible = engine.options.reproducible
         self.collectives = Queue.__new__(Queue)
         self.doomed_from = UINT64_MAX
@@ -183,6 +186,8 @@ cdef class Group:
         operation.engine = self.engine
         operation.order = self.next_number
         self.next_number += 1
+        if self.next_staging is not None:
+            self.stagings[operation.order], self.next_staging = self.next_staging, None
         cdef Request request = new_request(self.engine, operation)
         self.collectives.append(operation)
         if operation.order >= self.doomed_from:
@@ -202,13 +207,40 @@ cdef class Group:
                     self.started = aio_now()
                     if self.timer is None:
                         self.timer = self.engine.loop.call_later(self.timeout / 1e9, self.on_timer)
-                self.running.run()
+                if self.stagings and self.running.order in self.stagings:
+                    filled = self.stagings[self.running.order].filled()
+                    filling = asyncio.wrap_future(filled, loop=self.engine.loop)
+                    filling.add_done_callback(functools.partial(self.on_filled, self.running))
+                else:
+                    self.running.run()
         finally:
             self.advancing = False
         return 0
 
+    def on_filled(self, Operation operation, filling):
+        error = filling.exception()
+        if operation is not self.running or self.engine.forked:
+            return
+        if error is None:
+            operation.run()
+        else:
+            self.stop(operation, error)
+
+    cdef int stop(self, Operation operation, error) except -1:
+        if isinstance(operation, Steps):
+            operation.interrupt(error)
+        else:
+            (<BoardOperation>operation).end(FAILED, error)
+        return 0
+
     cdef int conclude(self, Operation operation, State state, outcome) except -1:
         operation.leave()
+        staging = self.stagings.pop(operation.order, None) if self.stagings else None
+        if staging is not None and state == FINISHED:
+            try:
+                outcome = staging.land(outcome)
+            except Exception as error:
+                state, outcome = FAILED, error
         if state == FAILED:
             outcome = self.supervisor.on_failure(operation.order, outcome)
         elif state == CANCELLED:
@@ -236,13 +268,8 @@ cdef class Group:
         try:
             # Newest first, so that none gets its turn.
             for operation in reversed(self.collectives.entries()):
-                if operation.order < self.doomed_from or operation.queue is None:
-                    continue
-                error = self.supervisor.error_for(operation.order)
-                if isinstance(operation, Steps):
-                    operation.interrupt(error)
-                else:
-                    (<BoardOperation>operation).end(FAILED, error)
+                if operation.order >= self.doomed_from and operation.queue is not None:
+                    self.stop(operation, self.supervisor.error_for(operation.order))
         finally:
             self.advancing = was_advancing
 

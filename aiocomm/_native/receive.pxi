@@ -15,6 +15,7 @@ cdef class Receive(Operation):
     cdef bint is_last_chance
     cdef Arrival arrival
     cdef object buffer
+    cdef object staging  # if the buffer stands in for a device array
     cdef aio_span target
     cdef Layout layout
     cdef uint64_t copied  # of the part that the arrival had stored before we came
@@ -142,6 +143,9 @@ cdef class Receive(Operation):
         if self.style == FILL_BUFFER:
             if self.must_swap(arrival):
                 swap_start(self.buffer, arrival.body_size)
+            if self.staging is not None:
+                self.staging.land(self.buffer, arrival.body_size)
+                self.staging = None
             result = arrival.status()
         elif self.style != FILL_WITH_MANY:
             result = arrival.storage
@@ -252,7 +256,14 @@ cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
     cdef Receive receive = Receive.__new__(Receive)
     parse_pattern(tag, mask, &receive.tag, &receive.mask)
     if style >= FILL_BUFFER:
-        receive.buffer = acquire(buffer, &receive.target, &receive.layout, True)
+        try:
+            receive.buffer = acquire(buffer, &receive.target, &receive.layout, True)
+        except DeviceArrayError:
+            if style == FILL_WITH_MANY:
+                raise
+            receive.staging = new_staging(engine)
+            buffer = receive.staging.target(buffer)
+            receive.buffer = acquire(buffer, &receive.target, &receive.layout, True)
         if receive.buffer is None:
             raise TypeError(
                 f"cannot receive into a {type(buffer).__name__}; pass an array or a bytearray"

@@ -18,6 +18,7 @@ cdef class Send(Operation):
     cdef uint8_t awaited_ack
     cdef uint64_t size, offset
     cdef object lane
+    cdef bint awaits_device  # which is still filling the payload
 
     cdef Pollable source(self):
         return self.channel.link
@@ -54,6 +55,7 @@ cdef class Send(Operation):
         if (
             self.size <= channel.link.segment_size and charge <= channel.credit
             and not self.awaited_ack and header.format != FORMAT_DESCRIBED and not self.attached_as
+            and not self.awaits_device
         ):
             header.kind = FRAME_MESSAGE
             header.number = payload.meta_size
@@ -99,6 +101,8 @@ cdef class Send(Operation):
     cdef bint enter_lane(self) except -1:
         """Messages with one tag stream one at a time, and different tags take turns."""
         self.stage = STREAMING
+        if self.awaits_device:
+            return False
         self.lane = (self.context, self.tag)
         waiting = self.channel.lanes.get(self.lane)
         if waiting is None:
@@ -123,6 +127,16 @@ cdef class Send(Operation):
         if self.enter_lane():
             self.channel.link.submit(self)
         return 0
+
+    def on_filled(self, filling):
+        error = filling.exception()
+        if self.state != PENDING or self.engine.forked:
+            return
+        self.awaits_device = False
+        if error is not None:
+            self.withdraw(FAILED, error)
+        elif self.stage == STREAMING:
+            self.unpark()
 
     cdef int stream(self) except -1:
         cdef Link link = self.channel.link
@@ -277,6 +291,18 @@ cdef Send new_send(Channel channel, uint32_t context, uint64_t tag, Payload payl
 
 
 cdef Request start_send(Channel channel, uint32_t context, data, tag, complete):
+    try:
+        return send_from_host(channel, context, data, tag, complete, None)
+    except DeviceArrayError:
+        pass
+    staging = new_staging(channel.engine)
+    data = staging.source(data)
+    filling = when_filled(channel.engine, staging)
+    return send_from_host(channel, context, data, tag, complete, filling)
+
+
+cdef Request send_from_host(Channel channel, uint32_t context, data, tag, complete, filling):
+    """The envelope goes at once. The payload waits for the future `filling`, if there is one."""
     cdef Engine engine = channel.engine
     cdef uint64_t bits = parse_bits(tag, "tag")
     cdef uint8_t ack = parse_completion(complete)
@@ -287,7 +313,7 @@ cdef Request start_send(Channel channel, uint32_t context, data, tag, complete):
     cdef int status = NO_RESOURCE
     owner = acquire(data, &span, &layout, False)
     if (
-        owner is not None and not ack and channel.send_error is None
+        owner is not None and not ack and filling is None and channel.send_error is None
         and needs_no_meta(owner, &layout) and is_clear_for(channel, span.nbytes)
         and span.nbytes <= min(channel.link.segment_size, channel.max_message_bytes)
     ):
@@ -305,6 +331,9 @@ cdef Request start_send(Channel channel, uint32_t context, data, tag, complete):
     cdef Payload payload = encode(data, owner, &span, &layout, channel.link.takes_attachments)
     cdef Send send = new_send(channel, context, bits, payload)
     send.awaited_ack = ack
+    if filling is not None:
+        send.awaits_device = True
+        filling.add_done_callback(send.on_filled)
     if status == IN_PROGRESS:
         send.epoch = channel.epoch.add_one()
         send.offset = send.size

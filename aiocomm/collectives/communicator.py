@@ -313,6 +313,8 @@ class Communicator(Collectives):
             child._leave(in_order=True)
         self._membership.leave(in_order)
         self._world.release()
+        if self._device_collectives is not None:
+            self._device_collectives.close(in_order)
 
 
 def _check_place(rank: int, world_size: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from aiocomm.errors import MismatchError
 _LAYOUT = struct.Struct("<BBBBIQQ")  # aio_signature in board.h
 _KINDS = {name: code for code, name in enumerate(COLLECTIVES)}
 _REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
+_REPRODUCIBLE, _ON_DEVICE = 1, 2
 _ROOTED = ("reduce", "broadcast", "gather", "scatter")
 
 
@@ -19,12 +20,19 @@ class Witness(NamedTuple):
     signature: bytes
 
 
-def sign(name: str, reproducible: bool, root: int = 0, of: Arithmetic | None = None) -> bytes:
+def sign(
+    name: str,
+    reproducible: bool,
+    root: int = 0,
+    of: Arithmetic | None = None,
+    on_device: bool = False,
+) -> bytes:
+    flags = reproducible * _REPRODUCIBLE | on_device * _ON_DEVICE
     if of is None:
-        return _LAYOUT.pack(_KINDS[name], 0, 0, reproducible, root, 0, 0)
+        return _LAYOUT.pack(_KINDS[name], 0, 0, flags, root, 0, 0)
     op, dtype = of.reduction.op_code, of.reduction.type_code
     rows = len(of.array) if name == "reduce_scatter" else 0
-    return _LAYOUT.pack(_KINDS[name], op, dtype, reproducible, root, of.array.size, rows)
+    return _LAYOUT.pack(_KINDS[name], op, dtype, flags, root, of.array.size, rows)
 
 
 def mismatch(number: int, first: Witness, second: Witness) -> MismatchError:
@@ -39,7 +47,7 @@ def mismatch(number: int, first: Witness, second: Witness) -> MismatchError:
 
 
 def _describe(signature: bytes) -> dict[str, str]:
-    kind, op, dtype, reproducible, root, count, rows = _LAYOUT.unpack(signature)
+    kind, op, dtype, flags, root, count, rows = _LAYOUT.unpack(signature)
     name = _name(COLLECTIVES, kind)
     aspects = {"call": f"called {name}"}
     if name in _REDUCTIONS:
@@ -48,7 +56,11 @@ def _describe(signature: bytes) -> dict[str, str]:
         aspects["op"] = f"passed op={_name(REDUCTION_OPS, op)!r}"
     if name in _ROOTED:
         aspects["root"] = f"passed root={root}"
-    aspects["option"] = f"has reproducible={bool(reproducible)}"
+    aspects["option"] = f"has reproducible={bool(flags & _REPRODUCIBLE)}"
+    argument = "x" if name in _REDUCTIONS else "out"
+    aspects["memory"] = f"passed a device array as {argument}"
+    if not flags & _ON_DEVICE:
+        aspects["memory"] = f'passed no device array as {argument}, or has device_p2p="disabled"'
     return aspects
 
 

@@ -252,7 +252,8 @@ class Worker(WorkerBase):
     def _features(self) -> set[str]:
         """What the options demand of every link."""
         features = {name for name in _FEATURES if self._options.get(name)}
-        return features | {"device_p2p"} if self._options.device_p2p == "required" else features
+        needs_link = self._options.device_p2p == "required" and not _has_nccl()
+        return features | {"device_p2p"} if needs_link else features
 
     @property
     def _transports(self) -> list[Transport]:
@@ -430,3 +431,11 @@ async def _wait_for_all(requests: list[Request[None]], events: list[asyncio.Even
             request.cancel()
     if errors:
         raise errors[0]
+
+
+def _has_nccl() -> bool:
+    try:
+        from aiocomm.cuda import nccl
+    except NotSupportedError:
+        return False
+    return nccl.is_available()

@@ -37,7 +37,7 @@ _OPS = {
 _OPS_BY_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
 
 
-class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroup(dist.ProcessGroup):
     """`opts` is one of torch's option structures. Its absence means their defaults."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:

@@ -17,18 +17,31 @@ from aiocomm._fast import Engine
 
 _T = TypeVar("_T")
 _NAP_SECONDS = 0.002
+_Events = list[tuple[selectors.SelectorKey, int]]
 
 
-class SharedLoop(selectors.DefaultSelector):
-    """`with shared:` takes the turn. It is the loop's selector, since that is where a loop waits.
+class _Selector(selectors.DefaultSelector):
+    """Lets its owner decide what happens where the loop would wait."""
+
+    def __init__(self, wait: Callable[[float | None], _Events]) -> None:
+        super().__init__()
+        self._wait = wait
+        self.poll = super().select
+
+    def select(self, timeout: float | None = None) -> _Events:
+        return self._wait(timeout)
+
+
+class SharedLoop:
+    """`with shared:` takes the turn.
 
     While callers keep coming, the loop runs once after each nap, so as not to compete with them.
     `on_turn` is called each time, before the loop's callbacks.
     """
 
     def __init__(self, engine: Engine, on_turn: Callable[[], object]) -> None:
-        super().__init__()
-        self.loop = asyncio.SelectorEventLoop(self)
+        self._selector = _Selector(self._wait)
+        self.loop = asyncio.SelectorEventLoop(self._selector)
         self._engine = engine
         self._on_turn = on_turn
         self._turn = threading.Lock()
@@ -73,11 +86,11 @@ class SharedLoop(selectors.DefaultSelector):
         self.hurry()
         self._thread.join()
 
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+    def _wait(self, timeout: float | None) -> _Events:
         self._is_asleep = timeout != 0
         self._turn.release()
         if timeout != 0:
-            super().select(timeout)  # a caller may outdate its answer, so it is asked again below
+            self._selector.poll(timeout)  # a caller may outdate the answer, so ask again below
         self._is_asleep = False
         self._hurried.clear()
         if time.monotonic() - self._last_visit < _NAP_SECONDS:
@@ -86,7 +99,7 @@ class SharedLoop(selectors.DefaultSelector):
         if self._engine.loop is not None:
             self._engine.move_to_this_thread()
         self._on_turn()
-        return super().select(0)
+        return self._selector.poll(0)
 
     def _serve(self) -> None:
         with self._turn, asyncio.Runner(loop_factory=lambda: self.loop) as runner:

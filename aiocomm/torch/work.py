@@ -28,7 +28,7 @@ def as_torch_error(error: BaseException) -> Exception:
     return converted
 
 
-class Work(dist.Work):  # type: ignore[misc]
+class Work(dist.Work):
     """`outputs` are the tensors that it fills. `finish` gets the requests' results."""
 
     def __init__(self, driver: Driver, outputs: list[Any], is_message: bool = False) -> None:

@@ -1,0 +1,232 @@
+"""Collectives with arrays in GPU memory: through NCCL where it can serve, else staged.
+
+Only a call that every rank can recognise as one on device memory may go to NCCL. It has a signature
+of its own, and the ranks vote along with its check. Any other is the ordinary collective, on
+staged arrays.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiocomm._fast import MAX_DEPTH, Arithmetic, Deal, Request, new_staging
+from aiocomm.arrays import is_on_device
+from aiocomm.collectives.meeting import machine_key
+from aiocomm.collectives.signature import sign
+from aiocomm.cuda import nccl
+from aiocomm.cuda.array import DeviceArray, in_thread, view
+from aiocomm.cuda.staging import Staging, writable_view
+from aiocomm.errors import NotSupportedError
+
+if TYPE_CHECKING:
+    from aiocomm.collectives.calls import Collectives
+
+log = logging.getLogger("aiocomm.communicator")
+
+WORTH_NCCL_BYTES = 1 << 20
+"""With `device_p2p="enabled"`, less than this is staged, which spares NCCL's slow start."""
+_REDUCTIONS = ("allreduce", "reduce", "reduce_scatter")
+_MOVES = ("broadcast", "allgather", "alltoall")
+
+
+@dataclass
+class _Call:
+    name: str
+    data: Any
+    out: Any
+    op: str | None
+    root: int
+    source: DeviceArray | None = None
+    target: DeviceArray | None = None
+    source_is_ready: Any = None
+
+
+class DeviceCollectives:
+    def __init__(self, comm: Collectives) -> None:
+        self._comm = comm
+        self._mode = comm._engine.options.device_p2p
+        self._nccl: nccl.Nccl | None = None
+        self._obstacle = None if nccl.is_available() else "NCCL is not installed"
+
+    def close(self, in_order: bool) -> None:
+        if self._nccl is not None:
+            self._nccl.close(in_order)
+
+    def start(self, name: str, data: Any, out: Any, op: str | None, root: int) -> Request[Any]:
+        comm, call = self._comm, _Call(name, data, out, op, root)
+        if name in (*_REDUCTIONS, "scan") and not isinstance(op, str):
+            raise TypeError(f'op must be a name such as "sum", not {op!r}')
+        if name == "broadcast":
+            call.data = None if comm._rank != root else out if data is None else data
+        if name in ("reduce", "gather") and comm._rank != root:
+            call.out = None
+        call.source = view(call.data) if is_on_device(call.data) else None
+        signed = None if op is None or call.source is None else self._prepare_reduction(call)
+        call.target = writable_view(call.out) if is_on_device(call.out) else None
+        is_recognised = call.source if name in _REDUCTIONS else name in _MOVES and call.target
+        if not is_recognised or self._mode == "disabled":
+            return self._start_staged(call)
+        if op is None:
+            self._deal(call, _hollow(call.data), None)  # refuses, at the call, what cannot be sent
+        call.source_is_ready = call.source and call.source.mark()
+        signature = sign(name, comm._engine.options.reproducible, root, signed, on_device=True)
+        return comm._group.start(self._run(call, signature), name)
+
+    def _prepare_reduction(self, call: _Call) -> Arithmetic:
+        """Check its arguments, and give it an `out` on the device if it needs one."""
+        assert call.source is not None and call.op is not None
+        arithmetic = Arithmetic(_hollow(call.source), call.op)
+        like = arithmetic.array
+        if call.name == "reduce_scatter":
+            like, _ = self._comm._shares(like)
+        if call.name == "reduce" and self._comm._rank != call.root:
+            return arithmetic
+        if call.out is None:
+            call.out = call.source.empty(like.shape)
+        else:
+            arithmetic.aim(_hollow(call.out), like)
+        return arithmetic
+
+    def _start_staged(self, call: _Call) -> Request[Any]:
+        comm, staging = self._comm, new_staging(self._comm._engine)
+        data, out = staging.source(call.source or call.data), staging.target(call.out, call.target)
+        if call.out is None and call.name == "broadcast":
+            staging.answer_with(data, call.data)
+        keywords: dict[str, Any] = {} if call.op is None else {"op": call.op}
+        if call.name in ("reduce", "broadcast", "gather", "scatter"):
+            keywords["root"] = call.root
+        comm._group.next_staging = staging
+        try:
+            request: Request[Any] = getattr(comm, call.name)(data, out=out, **keywords)
+        finally:
+            comm._group.next_staging = None
+        return request
+
+    async def _run(self, call: _Call, signature: bytes) -> Any:
+        obstacle = await self._vote(call, signature) or await self._connect(call, signature)
+        if obstacle is None:
+            return await self._run_on_nccl(call)
+        if self._mode == "required":
+            raise NotSupportedError(f'device_p2p is "required", and {obstacle}')
+        log.debug("staging a %s through host memory: %s", call.name, obstacle)
+        return await self._run_staged(call)
+
+    async def _vote(self, call: _Call, signature: bytes) -> str | None:
+        """Why NCCL cannot serve this call. All ranks get the same answer."""
+        array = call.source or call.target
+        assert array is not None
+        gpu = [machine_key().partition("/")[0], nccl.bus_id(array.device)]
+        outline = call.target and not call.op and [call.target.nbytes, call.target.dtype.str]
+        own = json.dumps([self._objection(call, array), gpu, outline]).encode()
+        votes = list(map(json.loads, await self._comm._world.check(signature, own)))
+        for rank, (objection, _, their_outline) in enumerate(votes):
+            if objection:
+                return f"on rank {rank}, {objection}"
+            if (their_outline or None) != (votes[0][2] or None):
+                return "the ranks' arrays differ in size or dtype"
+        shares_a_gpu = len({tuple(gpu) for _, gpu, _ in votes}) < len(votes)
+        return "two ranks share a GPU" if shares_a_gpu else None
+
+    def _objection(self, call: _Call, array: DeviceArray) -> str | None:
+        source, target, size = call.source, call.target, self._comm._world_size
+        devices = {each.device for each in (source, target, self._nccl) if each is not None}
+        if self._obstacle is not None:
+            return self._obstacle
+        if (source is None and call.data is not None) or (target is None and call.out is not None):
+            return "an argument is not a device array"
+        if len(devices) > 1:
+            return "the communicator has been used with more than one GPU"
+        if array.nbytes < (WORTH_NCCL_BYTES if self._mode == "enabled" else 1):
+            return "the data is small"
+        if call.op is not None:
+            reduction = Arithmetic(_hollow(array), call.op).reduction
+            if self._comm._engine.options.reproducible:
+                return "reproducible is set"
+            if array.dtype.name not in nccl.TYPES or reduction.op not in nccl.OPS:
+                return f"NCCL has no {reduction.op} of {array.dtype}"
+            call.op = reduction.op
+            is_even = call.name != "reduce_scatter" or array.shape[0] % size == 0
+        else:
+            assert target is not None
+            parts = size if call.name == "allgather" else 1
+            is_even = (array.dtype, array.nbytes * parts) == (target.dtype, target.nbytes)
+        return None if is_even and array.dtype.isnative else "the data does not divide evenly"
+
+    async def _connect(self, call: _Call, signature: bytes) -> str | None:
+        """Start NCCL if this is its first use. Returns why that failed."""
+        if self._nccl is not None:
+            return None
+        world, array = self._comm._world, call.source or call.target
+        assert array is not None
+        self._nccl = nccl.Nccl(array.device, world.rank, world.size)
+        own, failure = b"", "rank 0 could not make NCCL's id"
+        try:
+            own = await asyncio.wrap_future(in_thread(nccl.unique_id)) if world.rank == 0 else b""
+        except RuntimeError as error:
+            failure = str(error)
+        if meeting_id := (await world.check(signature, own))[0]:
+            connecting = asyncio.wrap_future(self._nccl.connect(meeting_id))
+            await asyncio.wait([connecting])
+            failure = repr(connecting.exception()) if connecting.exception() else ""
+        if any(failures := await world.check(signature, failure.encode()[:1000])):
+            self._obstacle = f"NCCL did not start: {max(failures).decode(errors='replace')}"
+            log.warning("%s", self._obstacle)
+            self._nccl.close(in_order=False)
+        return self._obstacle
+
+    async def _run_on_nccl(self, call: _Call) -> Any:
+        array = call.target or call.source
+        assert self._nccl is not None and array is not None
+        job = nccl.Job(
+            call.name, call.op, call.root, call.source, call.source_is_ready, array.nbytes
+        )
+        try:
+            result = await asyncio.wrap_future(self._nccl.run(job))
+        except BaseException:
+            self._nccl.close(in_order=False)
+            raise
+        if call.target is not None:
+            packed = call.target.write_from(result.data.ptr, array.nbytes)
+            copied = call.target.mark()
+            in_thread(lambda: (copied.synchronize(), result, packed))  # keeps them until then
+        return call.out
+
+    async def _run_staged(self, call: _Call) -> Any:
+        comm, staging = self._comm, Staging(MAX_DEPTH)
+        data, out = staging.source(call.source or call.data), staging.target(call.out, call.target)
+        await asyncio.wrap_future(staging.filled())
+        if call.op is None:
+            return staging.land(await comm._plans.deal(self._deal(call, data, out)))
+        arithmetic = Arithmetic(data, call.op)
+        like = arithmetic.array
+        if call.name == "reduce_scatter":
+            like, bounds = comm._shares(like)
+            steps = comm._plans.reduce_scatter(arithmetic, bounds)
+        elif call.name == "reduce":
+            steps = comm._plans.reduce(arithmetic, call.root)
+        else:
+            steps = comm._plans.allreduce(arithmetic)
+        if out is not None:
+            arithmetic.aim(out, like)
+        return staging.land(await steps)
+
+    def _deal(self, call: _Call, data: Any, out: Any) -> Deal:
+        comm = self._comm
+        limit = comm._engine.budget.max_message_bytes
+        return Deal(call.name, comm._rank, comm._world_size, limit, data, call.root, out)
+
+
+def _hollow(data: Any) -> Any:
+    """For checking arguments: a device array becomes a host one that takes no memory."""
+    if isinstance(data, list | tuple):
+        return [_hollow(item) for item in data]
+    if not (isinstance(data, DeviceArray) or is_on_device(data)):
+        return data
+    array = data if isinstance(data, DeviceArray) else view(data)
+    return np.ndarray(array.shape, array.dtype, np.zeros(1, array.dtype), 0, [0] * len(array.shape))
