@@ -25,7 +25,7 @@ cdef class Pollable:
     """Something that progress comes from: a link, or a communicator's shared segment."""
 
     cdef Engine engine
-    cdef bint active
+    cdef bint active, is_being_polled
     cdef bint used  # since the last turn
     cdef uint64_t idle_since
     cdef bint in_process  # its peer needs our GIL, so spinning would only hold it up
@@ -273,10 +273,16 @@ cdef class Engine:
     # Progress.
 
     cdef inline int poll(self, Pollable source) except -1:
+        if source.is_being_polled:
+            return False  # from the handling of a frame, which would be read a second time
         self.reap()
         self.satisfied = False
-        if not source.poll():
-            return False
+        source.is_being_polled = True
+        try:
+            if not source.poll():
+                return False
+        finally:
+            source.is_being_polled = False
         # It may have stopped early, with frames in hand that nothing else would wake us for.
         self.activate(source)
         return True

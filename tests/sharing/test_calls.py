@@ -333,3 +333,21 @@ async def test_another_thread_is_refused_by_default(pair):
     for attempt in lambda: pair.client.call("any"), lambda: pair.client.put(b"x", b"key"):
         with pytest.raises(aiocomm.StateError, match="thread_mode"):
             await asyncio.to_thread(attempt)
+
+
+async def test_a_cancellation_that_finds_no_credit_for_its_answer_disturbs_no_message(transport):
+    async with endpoint_pair(transport, max_unread_messages=16) as (client, server):
+        release = asyncio.Event()
+        server.worker.register("wait", release.wait, concurrency=1)
+        running, waiting = client.call("wait"), client.call("wait")
+        await client.flush()
+        for _ in range(16):
+            await server.send(None)
+        waiting.cancel()
+        for number in range(4):
+            await client.send(bytes([number]) * 100)
+            async with asyncio.timeout(30):
+                assert await server.recv() == bytes([number]) * 100
+        release.set()
+        assert [await client.recv() for _ in range(16)] == [None] * 16
+        assert await running
