@@ -109,7 +109,10 @@ cdef class Arrival(Entry):
         cdef Channel channel = self.mailbox.channel
         if self.layout.flags & FLAG_ACK_MATCH:
             self.layout.flags &= ~FLAG_ACK_MATCH
-            channel.send_control(FRAME_ACK, self.number, 0)
+            if self.is_whole():
+                channel.send_control(FRAME_ACK, self.number, 0)
+            else:
+                self.layout.flags |= FLAG_ACK_DELIVERY  # or a cut could lose a "matched" message
         if self.is_parked():
             self.unpark()
             channel.send_control(FRAME_PULL, self.number, 0)

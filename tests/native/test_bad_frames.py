@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import aiocomm
-from aiocomm.testing import endpoint_pair
+from aiocomm.testing import ScriptedLink, ScriptedTransport, endpoint_pair
 from tests.native.helpers import KiB, MiB, pattern
 
 MESSAGE, BEGIN, START, PULL, DATA, ABORT, REFUSE, ACK, CREDIT, REFUND, FLUSH = range(1, 12)
-SHAPED, PARKED = 1, 8
+SHAPED, PARKED, ACK_MATCH = 1, 8, 32
 STRUCTURE, DESCRIBED, UINT8 = 1, 2, 3
 
 
@@ -113,6 +113,16 @@ async def test_a_transfer_may_reuse_the_number_of_a_whole_message(pair):
     assert await pair.server.recv_many(bytearray(KiB)) == [b"a", b"b", b"c"]
     deliver(pair.server, frame(DATA, b"d", number=1))
     assert await pair.server.recv(1) == b"d"
+
+
+async def test_a_match_is_acknowledged_only_once_the_message_is_whole():
+    async with endpoint_pair(ScriptedTransport()) as (_, server):
+        receive, answers = server.recv(), ScriptedLink.of(server).frames
+        deliver(server, begin(2, flags=ACK_MATCH), frame(DATA, b"a", number=1))
+        assert frame(ACK, number=1) not in answers
+        deliver(server, frame(DATA, b"b", number=1))
+        assert answers.count(frame(ACK, number=1)) == 1
+        assert await receive == b"ab"
 
 
 async def test_answers_to_a_peer_that_never_reads_do_not_pile_up(transport):
