@@ -297,6 +297,8 @@ class Communicator(Collectives):
         try:
             async with asyncio.timeout(timeout):
                 await self._group.idle()
+                # First, or ranks with unread sends to each other would wait for each other.
+                self._membership.stop_receiving()
                 for channel in self._group.busy_channels():
                     await channel.sends_left()
         except TimeoutError:

@@ -54,7 +54,11 @@ class Lanes:
 
     def retire(self, job: Job) -> None:
         for context in self.contexts:
-            context.retire(EndpointClosedError("the communicator was closed here"), job.channels())
+            context.retire(_closed_here(), job.channels())
+
+
+def _closed_here() -> EndpointClosedError:
+    return EndpointClosedError("the communicator was closed here")
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,9 @@ class Membership:
         self.notices.start()
         for member in list(self.job.failures):
             self.on_job_failure(member)
+
+    def stop_receiving(self) -> None:
+        self._lanes.contexts[Lane.MESSAGES].retire(_closed_here(), self.job.channels())
 
     def leave(self, in_order: bool) -> None:
         """Fail whatever still waits here, and tell the others.

@@ -230,3 +230,12 @@ async def test_communicators_made_over_and_over_leave_nothing_behind(placement, 
             await until(lambda: all(holdings(comm) == (0, 2, 1) for comm in parents))
             assert len(os.listdir("/proc/self/fd")) <= descriptors
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+async def test_ranks_that_close_do_not_wait_for_each_others_receives(transport, size):
+    async with world(size, transport, max_unread_bytes="4KiB", close_timeout=None) as comms:
+        sends = [comm.send(bytes(100_000), (comm.rank + 1) % size) for comm in comms]
+        refused = asyncio.create_task(errors(sends, EndpointClosedError, "closed"))
+        await turns()
+    await refused
