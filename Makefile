@@ -8,9 +8,11 @@ MPIS := $(VENV)/mpi/openmpi/.installed $(VENV)/mpi/mpich/.installed
 PACKAGING := $(VENV)/.packaging
 ENGINE := aiocomm/_fast.pyx $(wildcard $(addprefix aiocomm/_native/*.,pxi h c))
 ENGINE_IS_MISSING := $(if $(wildcard aiocomm/_fast.*.so),,always)
+INSTRUMENTED := .ci/instrumented $(abspath $(BIN))/python
+ENGINE_TESTS := $(addprefix tests/,native core collectives sharing transports security/test_tls_link.py)
 SUITES := bench-core bench-federated bench-paramserver
 
-.PHONY: demo test lint check-install bench $(SUITES) clean always
+.PHONY: demo test lint check-install sanitize fuzz soak bench $(SUITES) clean always
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -28,6 +30,16 @@ lint: $(TOOLS)
 
 check-install: $(TOOLS)
 	.ci/check-install $(abspath $(BIN))/python
+
+sanitize: $(TOOLS)
+	$(BIN)/pytest -q tests/abuse/lock_free/check.py
+	$(INSTRUMENTED) -m pytest -q $(or $(ARGS),$(ENGINE_TESTS))
+
+fuzz: $(TOOLS)
+	$(INSTRUMENTED) -m tests.abuse.fuzz $(ARGS)
+
+soak: $(TOOLS)
+	$(BIN)/python -m tests.abuse.soak $(ARGS)
 
 bench: $(SUITES)
 
