@@ -29,11 +29,15 @@ cdef class Arrival(Entry):
     cdef inline bint is_whole(self) noexcept:
         return self.received == self.size() and not self.is_parked()
 
-    cdef object status(self):
+    cdef inline object status(self):
         cdef bint structured = self.layout.format == FORMAT_STRUCTURE
-        return new_record(
-            Status, self.tag, self.size() if structured else self.body_size, self.mailbox.source()
-        )
+        return self.mailbox.status(self.tag, self.size() if structured else self.body_size)
+
+    cdef inline int recycle(self, Engine engine) except -1:
+        self.mailbox = self.meta = self.storage = self.attachments = None
+        if not engine.closed:
+            engine.spare_arrival = self
+        return 0
 
     cdef int allocate(self, bint with_body) except -1:
         if self.meta_size and self.meta is None:
@@ -195,7 +199,17 @@ cdef int check_envelope(Channel channel, Header* header, Envelope* envelope) exc
     return 0
 
 
-cdef Arrival admit(Channel channel, Header* header, Envelope* envelope):
+cdef inline Arrival new_arrival(Engine engine):
+    if not is_unheld(<PyObject*>engine.spare_arrival):
+        return Arrival.__new__(Arrival)
+    cdef Arrival arrival = engine.spare_arrival
+    engine.spare_arrival = None
+    arrival.data = NULL
+    arrival.received = arrival.stored = arrival.number = arrival.direct = 0
+    return arrival
+
+
+cdef inline Arrival admit(Channel channel, Header* header, Envelope* envelope):
     """Account for a new message. Returns None if nothing could ever receive it."""
     cdef Window window = channel.window
     cdef uint64_t charge = 0
@@ -210,7 +224,7 @@ cdef Arrival admit(Channel channel, Header* header, Envelope* envelope):
     if mailbox is None or (channel.refusal is not None and header.context == 0):
         window.release(charge)
         return None
-    cdef Arrival arrival = Arrival.__new__(Arrival)
+    cdef Arrival arrival = new_arrival(channel.engine)
     arrival.mailbox = mailbox
     arrival.tag = header.tag
     arrival.order = channel.engine.next_order

@@ -6,13 +6,13 @@
 #include <Python.h>
 
 /* Returns a new reference: the result if it sets *finished, else what to yield. */
-typedef PyObject *(*aio_step_fn)(PyObject *awaitable, int *finished);
+typedef PyObject *(*aio_step_fn)(PyObject *awaitable, int has_one_holder, int *finished);
 static aio_step_fn aio_step;
 
 static PySendResult aio_send(PyObject *self, PyObject *ignored, PyObject **result) {
     int finished = 0;
     (void)ignored;
-    *result = aio_step(self, &finished);
+    *result = aio_step(self, Py_REFCNT(self) == 1, &finished);
     return !*result ? PYGEN_ERROR : finished ? PYGEN_RETURN : PYGEN_NEXT;
 }
 

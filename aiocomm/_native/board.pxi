@@ -186,6 +186,9 @@ cdef class Board(Pollable):
                 )
         return 0
 
+    cdef bint has_news(self) noexcept:
+        return self.current is not None and self.all_arrived()
+
     cdef int poll(self) except -1:
         cdef BoardOperation operation = self.current
         cdef bint progressed = False

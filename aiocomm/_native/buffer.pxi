@@ -47,7 +47,26 @@ cpdef object as_array(data):
     return None
 
 
-cdef object acquire_array(cnp.ndarray array, aio_span* span, Layout* layout):
+cdef inline size_t bytes_in(cnp.ndarray array) noexcept:
+    if cnp.PyArray_NDIM(array) == 1:  # without a call into NumPy
+        return cnp.PyArray_DIM(array, 0) * cnp.PyArray_ITEMSIZE(array)
+    return cnp.PyArray_NBYTES(array)
+
+
+cdef inline bint is_writable_array(data) noexcept:
+    return cnp.PyArray_CheckExact(data) and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>data)
+
+
+cdef inline object acquire_array(cnp.ndarray array, aio_span* span, Layout* layout):
+    cdef unsigned int number = cnp.PyArray_TYPE(array)
+    if number < 32 and format_by_type_number[number] and cnp.PyArray_ISCARRAY_RO(array):
+        layout[0] = Layout(format_by_type_number[number], 0, 0)
+        aio_span_flat(span, cnp.PyArray_DATA(array), bytes_in(array))
+        return array
+    return acquire_any_array(array, span, layout)
+
+
+cdef object acquire_any_array(cnp.ndarray array, aio_span* span, Layout* layout):
     cdef int number = cnp.PyArray_TYPE(array)
     layout.format = format_by_type_number[number] if 0 <= number < 32 else 0
     layout.flags = 0 if cnp.PyArray_ISNOTSWAPPED(array) else FLAG_SWAPPED
@@ -56,7 +75,7 @@ cdef object acquire_array(cnp.ndarray array, aio_span* span, Layout* layout):
         layout.format = FORMAT_DESCRIBED
         layout.fingerprint = fingerprint(array.dtype)
     if cnp.PyArray_IS_C_CONTIGUOUS(array):
-        aio_span_flat(span, cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array))
+        aio_span_flat(span, cnp.PyArray_DATA(array), bytes_in(array))
         return array
     # A private view, because the span points at its shape, which the caller could reassign.
     array = array.view()

@@ -133,12 +133,14 @@ cdef class Channel:
             f"or at {self.peer_name}; split it, or raise the option on both sides"
         )
 
-    cdef Mailbox mailbox_for(self, uint32_t number):
+    cdef inline Mailbox mailbox_for(self, uint32_t number):
         """None if that context is not open to this peer."""
-        cdef Mailbox mailbox = self.recent_mailbox
-        if mailbox is not None and mailbox.context.number == number:
-            return mailbox
-        mailbox = <Mailbox>self.mailboxes.get(number)
+        if self.recent_mailbox is not None and self.recent_mailbox.context.number == number:
+            return self.recent_mailbox
+        return self.look_up_mailbox(number)
+
+    cdef Mailbox look_up_mailbox(self, uint32_t number):
+        cdef Mailbox mailbox = <Mailbox>self.mailboxes.get(number)
         if mailbox is None:
             context = <Context>self.engine.contexts.get(number)
             if context is None:

@@ -98,7 +98,7 @@ cdef class Window(Entry):
         self.budget.unread_bytes += size
         self.budget.committed += size
 
-    cdef int release(self, int64_t size) except -1:
+    cdef inline int release(self, int64_t size) except -1:
         """A message that held `size` bytes is gone."""
         self.count_messages(-1)
         self.unread -= size
@@ -112,7 +112,15 @@ cdef class Window(Entry):
             self.channel.check_finished()
         return self.budget.give_back(size)
 
-    cdef int replenish(self) except -1:
+    cdef inline int replenish(self) except -1:
+        if (
+            2 * self.granted > self.standing and self.demand == 0 and not self.wants_full_credit
+            and 2 * self.granted_messages > self.budget.message_limit
+        ):
+            return 0
+        return self.grant_what_is_due()
+
+    cdef int grant_what_is_due(self) except -1:
         cdef Budget budget = self.budget
         cdef int64_t unmatched = self.unread_messages - self.matched_messages
         cdef int64_t messages = max(0, budget.message_limit - unmatched - self.granted_messages)

@@ -12,6 +12,7 @@ cdef enum:
     YIELD_THAT_SWITCHED = 2 * MICROSECOND
     YIELD_THAT_HURT = 2 * MILLISECOND
     CALM_PERIOD = 50 * MILLISECOND
+    LOOKS_PER_POLL = 32
     MAX_SPIN_MISSES = 6
     MAX_SPIN_SOURCES = 16
     EFFORT_PER_CLOCK_READ = 32 * KiB
@@ -42,6 +43,13 @@ cdef class Pollable:
     cdef void disarm(self) noexcept:
         pass
 
+    cdef void fall_behind(self) noexcept:
+        """A wait is about to begin."""
+
+    cdef bint has_news(self) noexcept:
+        """False only if a poll would find nothing. It is much cheaper than one."""
+        return True
+
 
 @cython.final
 cdef class Engine:
@@ -68,6 +76,11 @@ cdef class Engine:
     cdef bint woke_waiter
     cdef bint satisfied  # stop reading: the next message may yet get a buffer to land in
 
+    cdef Request spare_request
+    cdef Receive spare_receive
+    cdef Arrival spare_arrival
+
+    cdef aio_clock clock
     cdef uint64_t turn_started
     cdef size_t effort
     cdef bint overdue
@@ -102,6 +115,7 @@ cdef class Engine:
         global running_engines
         self.reap()
         self.closed = True
+        self.spare_request = self.spare_receive = self.spare_arrival = None
         self.frames.release()
         running_engines -= 1
         if running_engines == 0:
@@ -196,13 +210,13 @@ cdef class Engine:
     # The time budget.
 
     cdef bint check_overdue(self) except -1:
-        cdef uint64_t now = aio_now()
+        cdef uint64_t now = aio_recent(&self.clock)
         self.effort = 0
         if self.turn_started == 0:
             # The next turn tells us that the loop has had its go.
             self.schedule_turn()
             self.turn_started = now
-        self.overdue = now - self.turn_started > TURN_BUDGET
+        self.overdue = now > self.turn_started + TURN_BUDGET
         return self.overdue
 
     cdef inline bint spend(self, size_t effort) except -1:
@@ -289,7 +303,7 @@ cdef class Engine:
 
     cdef int run_ready(self) except -1:
         cdef Operation operation
-        cdef Py_ssize_t count = len(self.runnable)
+        cdef Py_ssize_t count = Py_SIZE(<PyObject*>self.runnable)
         cdef bint any_ran = count > 0
         while count > 0 and self.runnable:
             count -= 1
@@ -304,7 +318,7 @@ cdef class Engine:
         cdef bint progressed = False
         while index < PyList_GET_SIZE(self.active):
             source = <Pollable>self.active[index]
-            if not (from_loop and source.loop_polls_it):
+            if source.has_news() and not (from_loop and source.loop_polls_it):
                 progressed |= self.poll(source)
             index += 1
         return progressed
@@ -372,10 +386,17 @@ cdef class Engine:
             return 0
         if limit == 0 or (source is not None and source.in_process) or self.check_overdue():
             return 0
-        idle_since = aio_now()
+        idle_since = self.clock.now
         if idle_since < self.calm_until:
             return 0
+        if source is not None:
+            source.fall_behind()
         while True:
+            if source is not None and not self.crowded:
+                for _ in range(LOOKS_PER_POLL):
+                    if source.has_news():
+                        break
+                    aio_relax()
             if PyList_GET_SIZE(self.active) <= MAX_SPIN_SOURCES:
                 progressed = self.poll_active(False)
             else:
@@ -396,5 +417,5 @@ cdef class Engine:
                 return 0
             elif self.crowded or now - idle_since > SPIN_BEFORE_YIELD:
                 self.yield_processor(now)
-            else:
+            elif source is None:
                 aio_relax()

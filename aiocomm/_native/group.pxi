@@ -98,7 +98,14 @@ cdef class Group:
             raise ValueError(f"{role} is {index}, and the ranks are 0 to {self.size - 1}")
         return index
 
-    cdef inline Route route(self, int rank):
+    cdef inline Route route(self, rank, str role):
+        cdef int overflow = 0
+        cdef long index = PyLong_AsLongAndOverflow(rank, &overflow) if type(rank) is int else -1
+        if 0 <= index < self.size and <object>PyList_GET_ITEM(self.routes, index) is not None:
+            return <Route>PyList_GET_ITEM(self.routes, index)
+        return self.find_route(self.check_rank(rank, role))
+
+    cdef Route find_route(self, int rank):
         cdef Route route = <Route>self.routes[rank]
         if route is None:
             route = Route.__new__(Route)
@@ -107,22 +114,22 @@ cdef class Group:
             self.routes[rank] = route
         return route
 
-    cdef Mailbox mailbox(self, Lane lane, source):
-        cdef Context context = <Context>self.contexts[lane]
+    cdef inline Mailbox mailbox(self, Lane lane, source):
+        cdef Context context = <Context>PyTuple_GET_ITEM(self.contexts, <int>lane)
         if context.error is not None or source is ANY:
             return context.anyone
-        return self.route(self.check_rank(source, "source")).channel.mailbox_for(context.number)
+        return self.route(source, "source").channel.mailbox_for(context.number)
 
     cpdef Request send(self, Lane lane, data, dest, tag, complete=LOCAL):
-        cdef Route route = self.route(self.check_rank(dest, "dest"))
+        cdef Route route = self.route(dest, "dest")
         if route.departure is not None:
             return failed_request(self.engine, route.departure)
-        return start_send(route.channel, route.first_context + lane, data, tag, complete)
+        return start_send(route.channel, route.first_context + <int>lane, data, tag, complete)
 
     cdef Request receive(self, Lane lane, Style style, buffer, source, tag, mask):
         cdef Mailbox mailbox = self.mailbox(lane, source)
         cdef Request request = start_receive(mailbox, style, buffer, tag, mask)
-        if mailbox.channel is not None and lane == MESSAGES:
+        if PyDict_GET_SIZE(self.departures) and mailbox.channel is not None and lane == MESSAGES:
             departure = (<Route>self.routes[source]).departure
             if departure is not None:
                 mailbox.fail_receives(departure)
@@ -204,7 +211,7 @@ cdef class Group:
             while self.running is None and self.collectives.first is not None:
                 self.running = <Operation>self.collectives.first
                 if self.timeout != UINT64_MAX:
-                    self.started = aio_now()
+                    self.started = aio_recent(&self.engine.clock)
                     if self.timer is None:
                         self.timer = self.engine.loop.call_later(self.timeout / 1e9, self.on_timer)
                 if self.stagings and self.running.order in self.stagings:

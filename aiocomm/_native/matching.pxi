@@ -48,6 +48,14 @@ cdef class Mailbox(Entry):
     cdef Context context
     cdef Channel channel
     cdef Queue posted, masked, unread
+    cdef object last_status  # the next is usually equal
+    cdef uint64_t last_tag, last_size
+
+    cdef inline object status(self, uint64_t tag, uint64_t size):
+        if self.last_status is None or tag != self.last_tag or size != self.last_size:
+            self.last_status = new_record(Status, tag, size, self.source())
+            self.last_tag, self.last_size = tag, size
+        return self.last_status
 
     cdef object source(self):
         if self.context.ranks is None:
@@ -81,7 +89,9 @@ cdef class Mailbox(Entry):
         cdef Mailbox anyone = self.context.anyone
         cdef Receive receive
         while True:
-            receive = anyone.older_receive(arrival.tag, self.older_receive(arrival.tag, None))
+            receive = self.older_receive(arrival.tag, None)
+            if anyone.has_receives():
+                receive = anyone.older_receive(arrival.tag, receive)
             if receive is None:
                 break
             receive.leave()
@@ -118,7 +128,9 @@ cdef class Mailbox(Entry):
     cdef int post(self, Receive receive) except -1:
         if self.context.dispatcher is not None:
             return receive.cancel()  # it was for one call, which has been withdrawn
-        cdef Arrival arrival = self.find(receive.tag, receive.mask)
+        cdef Arrival arrival = None
+        if self.context.waiting.size:
+            arrival = self.find(receive.tag, receive.mask)
         if arrival is not None:
             if receive.take(arrival) and arrival.mailbox.channel.window.granted_messages == 0:
                 arrival.mailbox.channel.window.replenish()

@@ -33,7 +33,7 @@ cdef class Queue:
     cdef inline int append(self, Entry entry) except -1:
         return self.insert_before(entry, None)
 
-    cdef int insert_in_order(self, Entry entry) except -1:
+    cdef inline int insert_in_order(self, Entry entry) except -1:
         cdef Entry successor = None
         if self.last is not None and self.last.order > entry.order:
             successor = self.first
@@ -43,6 +43,10 @@ cdef class Queue:
 
     cdef int insert_before(self, Entry entry, Entry successor) except -1:
         entry.queue = self
+        if self.size == 0:
+            self.first = self.last = entry
+            self.size = 1
+            return 0
         entry.after = successor
         if successor is None:
             entry.before = self.last
@@ -62,6 +66,10 @@ cdef class Queue:
     cdef int remove(self, Entry entry) except -1:
         if self.index is not None:
             self.remove_from_index(entry)
+        elif self.size == 1:
+            self.size = 0
+            entry.queue = self.first = self.last = None
+            return 0
         if entry.before is None:
             self.first = entry.after
         else:
@@ -90,11 +98,14 @@ cdef class Queue:
             entry = entry.after
         return entries
 
-    cdef Entry find(self, uint64_t tag, uint64_t mask):
+    cdef inline Entry find(self, uint64_t tag, uint64_t mask):
         """The first entry whose tag equals `tag` on the bits of `mask`."""
+        if self.first is None or (self.first.tag ^ tag) & mask == 0:
+            return self.first
+        return self.search(tag, mask)
+
+    cdef Entry search(self, uint64_t tag, uint64_t mask):
         cdef Entry entry = self.first
-        if entry is None or (entry.tag ^ tag) & mask == 0:
-            return entry
         if mask != UINT64_MAX or self.size <= LONGEST_SCAN:
             while entry is not None and (entry.tag ^ tag) & mask:
                 entry = entry.after

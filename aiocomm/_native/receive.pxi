@@ -32,6 +32,13 @@ cdef class Receive(Operation):
     cdef int report_failure(self) except -1:
         return 0
 
+    cdef inline bint plainly_fits(self, Arrival arrival) noexcept:
+        return (
+            self.style == FILL_BUFFER and arrival.body_size <= self.target.nbytes
+            and arrival.layout.format == self.layout.format >= FORMAT_PLAIN
+            and arrival.layout.fingerprint == self.layout.fingerprint
+        )
+
     cdef object objection(self, Arrival arrival, size_t room):
         """Why the buffer cannot take this message, or None."""
         cdef Layout theirs = arrival.layout
@@ -67,10 +74,11 @@ cdef class Receive(Operation):
         """Pair with `arrival`, or fail and leave it where it is."""
         cdef bint direct = False
         if self.style >= FILL_BUFFER:
-            error = self.objection(arrival, self.target.nbytes)
-            if error is not None:
-                self.end(error)
-                return False
+            if not self.plainly_fits(arrival):
+                error = self.objection(arrival, self.target.nbytes)
+                if error is not None:
+                    self.end(error)
+                    return False
             direct = not self.abandoned
         if arrival.meta_size or not direct:
             try:
@@ -159,7 +167,13 @@ cdef class Receive(Operation):
             result = self.take_waiting(arrival.body_size)
         self.buffer = None
         self.outcome = result
+        arrival.recycle(self.engine)
         return result
+
+    cdef int recycle(self) except -1:
+        self.outcome = self.mailbox = None
+        self.engine.spare_receive = self
+        return 0
 
     cdef object decode(self, Arrival arrival):
         try:
@@ -228,8 +242,10 @@ cdef object ZERO = 0
 
 
 cdef inline uint64_t parse_bits(value, str name) except? 0xFFFFFFFFFFFFFFFFULL:
-    if value is ZERO:
-        return 0
+    return 0 if value is ZERO else parse_other_bits(value, name)
+
+
+cdef uint64_t parse_other_bits(value, str name) except? 0xFFFFFFFFFFFFFFFFULL:
     try:
         if not PyLong_CheckExact(value):
             value = PyNumber_Index(value)
@@ -251,26 +267,44 @@ cdef inline int parse_pattern(tag, mask, uint64_t* bits, uint64_t* mask_bits) ex
     return 0
 
 
+cdef inline Receive new_receive(Engine engine):
+    cdef Receive receive
+    if is_unheld(<PyObject*>engine.spare_receive):
+        receive = engine.spare_receive
+        engine.spare_receive = None
+        receive.state = PENDING
+    else:
+        receive = Receive.__new__(Receive)
+        receive.engine = engine
+    return receive
+
+
+cdef int set_buffer(Receive receive, buffer, Style style) except -1:
+    try:
+        receive.buffer = acquire(buffer, &receive.target, &receive.layout, True)
+    except DeviceArrayError:
+        if style == FILL_WITH_MANY:
+            raise
+        receive.staging = new_staging(receive.engine)
+        buffer = receive.staging.target(buffer)
+        receive.buffer = acquire(buffer, &receive.target, &receive.layout, True)
+    if receive.buffer is None:
+        raise TypeError(
+            f"cannot receive into a {type(buffer).__name__}; pass an array or a bytearray"
+        )
+    if style == FILL_WITH_MANY and receive.target.ndim:
+        raise ValueError("recv_many needs a contiguous buffer")
+    return 0
+
+
 cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
     cdef Engine engine = mailbox.context.engine
-    cdef Receive receive = Receive.__new__(Receive)
+    cdef Receive receive = new_receive(engine)
     parse_pattern(tag, mask, &receive.tag, &receive.mask)
-    if style >= FILL_BUFFER:
-        try:
-            receive.buffer = acquire(buffer, &receive.target, &receive.layout, True)
-        except DeviceArrayError:
-            if style == FILL_WITH_MANY:
-                raise
-            receive.staging = new_staging(engine)
-            buffer = receive.staging.target(buffer)
-            receive.buffer = acquire(buffer, &receive.target, &receive.layout, True)
-        if receive.buffer is None:
-            raise TypeError(
-                f"cannot receive into a {type(buffer).__name__}; pass an array or a bytearray"
-            )
-        if style == FILL_WITH_MANY and receive.target.ndim:
-            raise ValueError("recv_many needs a contiguous buffer")
-    receive.engine = engine
+    if style == FILL_BUFFER and is_writable_array(buffer):
+        receive.buffer = acquire_array(<cnp.ndarray>buffer, &receive.target, &receive.layout)
+    elif style >= FILL_BUFFER:
+        set_buffer(receive, buffer, style)
     receive.mailbox = mailbox
     receive.style = style
     receive.order = engine.next_order

@@ -75,6 +75,10 @@ cdef class Operation(Entry):
         """The result of a finished operation."""
         return self.outcome
 
+    cdef int recycle(self) except -1:
+        """Its result has been claimed, and cannot be asked for again."""
+        return 0
+
     cdef Pollable source(self):
         """Where progress will come from, if that is known."""
         return None
@@ -186,6 +190,19 @@ cdef class Request:
             raise fresh_copy(operation.outcome)
         raise asyncio.CancelledError()
 
+    cdef inline int recycle(self) except -1:
+        """Its awaiter is about to drop it. Allocating is a third of a small message's cost."""
+        if self.engine.closed:
+            return 0
+        if self.operation is not None:
+            self.operation.request = NULL
+            self.operation.recycle()
+            self.operation = None
+        self.released = True
+        self.rewrite_error = None
+        self.engine.spare_request = self
+        return 0
+
     cdef object next_wait(self):
         """What the awaiter should yield, or READY."""
         cdef Operation operation = self.operation
@@ -252,20 +269,33 @@ cdef class Request:
                 self.engine.cancel_soon(self.operation)
 
 
-cdef object step_request(request, int* finished):
+cdef object step_request(request, bint has_one_holder, int* finished):
     waiting_for = (<Request>request).next_wait()
     if waiting_for is not READY:
         return waiting_for
     finished[0] = True
-    return (<Request>request).claim()
+    result = (<Request>request).claim()
+    if has_one_holder:
+        (<Request>request).recycle()
+    return result
 
 
 aio_install_await(<PyTypeObject*>Request, step_request)
 
 
+cdef inline bint is_unheld(PyObject* spare) noexcept:
+    return spare != <PyObject*>None and reference_count(spare) == 1
+
+
 cdef inline Request new_request(Engine engine, Operation operation):
-    cdef Request request = Request.__new__(Request)
-    request.engine = engine
+    cdef Request request
+    if is_unheld(<PyObject*>engine.spare_request):
+        request = engine.spare_request
+        engine.spare_request = None
+        request.noticed = request.awaited = request.has_yielded = request.released = False
+    else:
+        request = Request.__new__(Request)
+        request.engine = engine
     request.operation = operation
     engine.unnoticed_requests += 1
     if operation is not None:

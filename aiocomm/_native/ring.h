@@ -78,6 +78,23 @@ static inline char *aio_ring_payload(const aio_ring *ring, size_t length) {
     return ring->bulk + (aio_ring_bulk_start(ring, length) & (ring->bulk_size - 1));
 }
 
+/* A line that the other core has used takes hundreds of nanoseconds to come, so ask early. */
+static inline const void *aio_ring_slot_ahead(const aio_ring *ring, int slots) {
+    return ring->slots + (ring->slot_position + slots) % AIO_RING_SLOTS;
+}
+
+static inline const void *aio_ring_bulk_ahead(const aio_ring *ring, int lines) {
+    return ring->bulk + ((ring->bulk_position + 64 * lines) & (ring->bulk_size - 1));
+}
+
+static inline void aio_claim_line(const void *line) {
+#if defined(__x86_64__)
+    __asm__ __volatile__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 static inline int aio_take_sleeper(_Atomic uint32_t *flag) {
     atomic_thread_fence(memory_order_seq_cst);
     return atomic_load_explicit(flag, memory_order_relaxed) &&
@@ -114,7 +131,10 @@ static inline int aio_ring_publish(aio_ring *ring, const void *header, size_t le
     memcpy(slot->header, header, AIO_RING_HEADER);
     ring->bulk_position = aio_ring_bulk_end(ring, length);
     atomic_store_explicit(&slot->sequence, ++ring->slot_position, memory_order_release);
-    return aio_take_sleeper(&ring->control->reader_asleep);
+    int is_asleep = aio_take_sleeper(&ring->control->reader_asleep);
+    aio_claim_line(aio_ring_slot_ahead(ring, 4));
+    if (length > AIO_RING_INLINE) aio_claim_line(aio_ring_bulk_ahead(ring, 4));
+    return is_asleep;
 }
 
 /* Returns whether the writer may sleep until there is room for `length`. */
@@ -132,6 +152,12 @@ static inline void aio_ring_writer_wake(aio_ring *ring) {
 static inline int aio_ring_readable(const aio_ring *ring) {
     return atomic_load_explicit(&aio_ring_slot(ring)->sequence, memory_order_acquire) ==
            ring->slot_position + 1;
+}
+
+/* For a reader that is behind. One that is not would take these lines from the writer. */
+static inline void aio_ring_read_ahead(const aio_ring *ring) {
+    __builtin_prefetch(aio_ring_slot_ahead(ring, 2));
+    __builtin_prefetch(aio_ring_bulk_ahead(ring, 2));
 }
 
 /* Copy the header out, so that what is checked is what is used. */

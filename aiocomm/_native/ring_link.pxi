@@ -3,6 +3,8 @@
 
 cdef enum:
     MIN_BULK_SIZE = 2 * MiB
+    FRAMES_OF_A_STREAM = 32
+    HEAD_START = 2 * MICROSECOND
 
 
 cdef size_t bulk_size_for(size_t segment_size) noexcept:
@@ -29,6 +31,7 @@ cdef class RingLink(Link):
     cdef object doorbell
     cdef int descriptor
     cdef size_t wanted  # the length of the frame that found no room
+    cdef size_t unanswered  # frames read since the last that was written
     cdef bint peer_gone
     cdef public bint awaits_socket  # the pending queue's head needs room there, not in the ring
 
@@ -85,6 +88,7 @@ cdef class RingLink(Link):
         aio_gather_for_peer(&self.gauge, payload, aio_ring_payload(&self.outgoing, length), length)
         if aio_ring_publish(&self.outgoing, header, length):
             self.ring()
+        self.unanswered = 0
         return OK
 
     cdef bint takes_at_once(self, uint64_t size) noexcept:
@@ -97,12 +101,31 @@ cdef class RingLink(Link):
         self.used = used
         return 0
 
+    cdef void fall_behind(self) noexcept:
+        # A reader on the heels of a stream takes each line from the writer just before it is
+        # written, which slows both several times over.
+        cdef uint64_t until
+        if self.unanswered >= FRAMES_OF_A_STREAM and not self.engine.crowded:
+            until = aio_now() + HEAD_START
+            while aio_now() < until:
+                aio_relax()
+
+    cdef bint has_news(self) noexcept:
+        if self.broken:
+            return False
+        if aio_ring_readable(&self.incoming):
+            return True
+        return self.pending.size or self.peer_gone
+
     cdef int poll(self) except -1:
         cdef Header header
         cdef bint progressed = False
         cdef Engine engine = self.engine
         while not self.broken and aio_ring_readable(&self.incoming):
             progressed = True
+            self.unanswered += 1
+            if self.unanswered >= FRAMES_OF_A_STREAM:
+                aio_ring_read_ahead(&self.incoming)
             aio_ring_header(&self.incoming, &header)
             if header.length > self.segment_size:
                 self.fail(self.channel.protocol_error("a frame that is too long"))

@@ -290,7 +290,13 @@ cdef Send new_send(Channel channel, uint32_t context, uint64_t tag, Payload payl
     return send
 
 
-cdef Request start_send(Channel channel, uint32_t context, data, tag, complete):
+cdef inline Request start_send(Channel channel, uint32_t context, data, tag, complete):
+    if cnp.PyArray_CheckExact(data):
+        return send_from_host(channel, context, data, tag, complete, None)
+    return send_from_anywhere(channel, context, data, tag, complete)
+
+
+cdef Request send_from_anywhere(Channel channel, uint32_t context, data, tag, complete):
     try:
         return send_from_host(channel, context, data, tag, complete, None)
     except DeviceArrayError:
@@ -308,27 +314,38 @@ cdef Request send_from_host(Channel channel, uint32_t context, data, tag, comple
     cdef uint8_t ack = parse_completion(complete)
     cdef aio_span span
     cdef Layout layout
+    cdef aio_cursor cursor = aio_cursor(&span, 1, 0)
     cdef Header header
-    cdef aio_cursor cursor
+    cdef Payload payload = None
     cdef int status = NO_RESOURCE
-    owner = acquire(data, &span, &layout, False)
+    if cnp.PyArray_CheckExact(data):
+        owner = acquire_array(<cnp.ndarray>data, &span, &layout)
+    else:
+        owner = acquire(data, &span, &layout, False)
+    cdef uint64_t size = 0 if owner is None else span.nbytes
+    cdef uint64_t meta_size = 0
+    if owner is None or not needs_no_meta(owner, &layout):
+        payload = encode(data, owner, &span, &layout, channel.link.takes_attachments)
+        layout, meta_size = payload.layout, payload.meta_size
+        size = meta_size + payload.body_size
+        cursor = aio_cursor(payload.spans, payload.count, 0)
     if (
-        owner is not None and not ack and filling is None and channel.send_error is None
-        and needs_no_meta(owner, &layout) and is_clear_for(channel, span.nbytes)
-        and span.nbytes <= min(channel.link.segment_size, channel.max_message_bytes)
+        not ack and filling is None and channel.send_error is None and is_clear_for(channel, size)
+        and size <= min(channel.link.segment_size, channel.max_message_bytes)
+        and (payload is None or not (payload.has_references or layout.format == FORMAT_DESCRIBED))
     ):
-        header = Header(FRAME_MESSAGE, layout.flags, layout.format, span.nbytes, context, 0, bits)
-        cursor = aio_cursor(&span, 1, 0)
+        header = Header(FRAME_MESSAGE, layout.flags, layout.format, size, context, meta_size, bits)
         status = channel.link.put(&header, &cursor)
         if status != NO_RESOURCE:
-            channel.credit -= charge_for(span.nbytes)
+            channel.credit -= charge_for(size)
             channel.message_credit -= 1
         if status == OK:
             channel.messages_sent += 1
-            channel.bytes_sent += span.nbytes
+            channel.bytes_sent += size
             return new_request(engine, None)
 
-    cdef Payload payload = encode(data, owner, &span, &layout, channel.link.takes_attachments)
+    if payload is None:
+        payload = encode(data, owner, &span, &layout)
     cdef Send send = new_send(channel, context, bits, payload)
     send.awaited_ack = ack
     if filling is not None:

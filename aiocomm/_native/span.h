@@ -162,7 +162,9 @@ static inline size_t aio_adjacent(const aio_cursor *cursor, size_t offset, const
 static inline void aio_gather_for_peer(aio_gauge *gauge, const aio_cursor *cursor, char *to,
                                        size_t length) {
     const char *from;
-    if (length >= AIO_GAUGED_BYTES && aio_adjacent(cursor, cursor->offset, &from) >= length)
+    if (length && length < AIO_BULK_BYTES && cursor->count == 1 && !cursor->spans->ndim)
+        memcpy(to, cursor->spans->base + cursor->offset, length);
+    else if (length >= AIO_GAUGED_BYTES && aio_adjacent(cursor, cursor->offset, &from) >= length)
         aio_copy_for_peer(gauge, to, from, length);
     else
         aio_gather(cursor, to, length);

@@ -19,7 +19,10 @@ cdef extern from "<linux/sockios.h>":
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
-cdef extern from "pythread.h":
+cdef extern from "Python.h":
+    Py_ssize_t reference_count "Py_REFCNT"(PyObject* value)
+    Py_ssize_t Py_SIZE(PyObject* deque)
+    Py_ssize_t PyDict_GET_SIZE(dict mapping)
     unsigned long PyThread_get_thread_ident()
 
 cdef extern from "numpy/arrayobject.h":
@@ -28,7 +31,10 @@ cdef extern from "numpy/arrayobject.h":
                                 PyObject* parent)
 
 cdef extern from "system.h" nogil:
+    ctypedef struct aio_clock:
+        uint64_t now
     uint64_t aio_now()
+    uint64_t aio_recent(aio_clock* clock)
     void aio_relax()
     void aio_fence()
 
@@ -76,9 +82,10 @@ cdef extern from "ring.h" nogil:
     bint aio_ring_consume(aio_ring* ring, size_t length)
     bint aio_ring_reader_sleep(aio_ring* ring)
     void aio_ring_reader_wake(aio_ring* ring)
+    void aio_ring_read_ahead(const aio_ring* ring)
 
 cdef extern from "await.h":
-    ctypedef object (*aio_step_fn)(object awaitable, int* finished)
+    ctypedef object (*aio_step_fn)(object awaitable, bint has_one_holder, int* finished)
     void aio_install_await(PyTypeObject* kind, aio_step_fn step)
     bint aio_is_awaitable(object value)
     object aio_new_record(object kind, Py_ssize_t size)
