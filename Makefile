@@ -10,7 +10,8 @@ ENGINE := aiocomm/_fast.pyx $(wildcard $(addprefix aiocomm/_native/*.,pxi h c))
 ENGINE_IS_MISSING := $(if $(wildcard aiocomm/_fast.*.so),,always)
 INSTRUMENTED := .ci/instrumented $(abspath $(BIN))/python
 ENGINE_TESTS := $(addprefix tests/,native core collectives sharing transports security/test_tls_link.py)
-SUITES := bench-core bench-federated bench-paramserver
+SUITES := bench-core bench-federated bench-paramserver bench-torch_backend bench-dask_transfer \
+	bench-growth
 
 .PHONY: demo test lint check-install sanitize fuzz soak bench $(SUITES) clean always
 .NOTPARALLEL:
@@ -42,6 +43,7 @@ soak: $(TOOLS)
 	$(BIN)/python -m tests.abuse.soak $(ARGS)
 
 bench: $(SUITES)
+bench-core: $(VENV)/ucxx/.tried
 
 # For some rows only, and sooner: make bench-core ARGS="--quick latency allreduce-1MiB"
 $(SUITES): bench-%: $(TOOLS) $(MPIS)
@@ -63,6 +65,12 @@ $(TOOLS): requirements-dev.txt $(INSTALLED)
 $(VENV)/mpi/%/.installed: | $(BIN)/python
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D) install --quiet --only-binary=:all: $* mpi4py
+	@touch $@
+
+# UCXX has wheels for some machines only, and the benchmark does without it elsewhere.
+$(VENV)/ucxx/.tried: | $(BIN)/python
+	$(BIN)/python -m venv --without-pip $(@D)
+	-$(BIN)/python -m pip --python $(@D) install --quiet --only-binary=:all: ucxx-cu12
 	@touch $@
 
 # The tables that an install depends on. Editing a linter's settings leaves this file alone.

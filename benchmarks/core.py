@@ -1,4 +1,4 @@
-"""`make bench-core`: aiocomm beside blocking mpi4py on Open MPI and on MPICH, and grpc.aio."""
+"""`make bench-core`: aiocomm beside blocking mpi4py, other libraries and the machine's limits."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import aiocomm
-from aiocomm.bench.contender import Contender, Launch
+from aiocomm.bench.contender import Contender, Launch, launch_ranks
 from aiocomm.bench.rows import Setup
 from aiocomm.cli.bench import bench_command
 
@@ -33,7 +33,7 @@ def open_mpi_settings(setup: Setup) -> dict[str, str]:
         env["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
     if is_oversubscribed(setup):
         env["OMPI_MCA_mpi_yield_when_idle"] = "1"
-    if setup.tcp_only:
+    if setup.link == "tcp":
         env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp"}
         env["OMPI_MCA_btl_tcp_if_include"] = "lo"
     return env
@@ -44,41 +44,63 @@ def mpich_settings(setup: Setup) -> dict[str, str]:
     if is_oversubscribed(setup):
         # Not ENABLE_HEAVY_YIELD, which sleeps, and makes a small allreduce ten times slower.
         env |= {"MPIR_CVAR_POLLS_BEFORE_YIELD": "1", "MPIR_CVAR_POSIX_POLL_FREQUENCY": "1"}
-    if setup.tcp_only:
+    if setup.link == "tcp":
         # libfabric, because the wheel's UCX cannot connect over loopback alone.
         env |= {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi"}
         env |= {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
     return env
 
 
-def mpi(name: str, package: str, settings: Callable[[Setup], dict[str, str]]) -> Contender:
-    venv = Path(sys.prefix, "mpi", package)  # the Makefile makes it
+def environment(folder: str) -> tuple[Path, dict[str, str], str]:
+    """One that the Makefile has made, its packages' versions, and a path that adds ours to it."""
+    venv = Path(sys.prefix, folder)
     site = [str(path) for path in venv.glob("lib/python*/site-packages")]
     versions = {found.name: found.version for found in importlib.metadata.distributions(path=site)}
-    # The ranks borrow this environment's NumPy and timing code.
     path = os.pathsep.join([*site, str(Path(aiocomm.__file__).parent.parent), *sys.path])
+    return venv, versions, path
 
-    def launch(setup: Setup) -> Launch:
+
+def mpi(name: str, package: str, settings: Callable[[Setup], dict[str, str]]) -> Contender:
+    venv, versions, path = environment(f"mpi/{package}")
+
+    def launch(setup: Setup) -> Launch | None:
         command = [venv / "bin/mpiexec", "-n", setup.ranks, venv / "bin/python", "-m", "mpi4py"]
         command.append(HERE / "mpi_loops.py")
-        return Launch(list(map(str, command)), {"PYTHONPATH": path, **settings(setup)})
+        env = {"PYTHONPATH": path, **settings(setup)}
+        return None if setup.link == "tls" else Launch(list(map(str, command)), env)
 
     return Contender(name, f"{versions[package]} (mpi4py {versions['mpi4py']})", launch)
 
 
-def grpc_aio() -> Contender:
-    def launch(setup: Setup) -> Launch:
-        run = [sys.executable, "-m", "aiocomm", "run", "-n", str(setup.ranks)]
-        return Launch([*run, str(HERE / "grpc_loops.py")], {})
+def script(name: str, setups: list[Setup], **env: str) -> Callable[[Setup], Launch | None]:
+    def launch(setup: Setup) -> Launch | None:
+        command, usual = launch_ranks(setup, str(HERE / name))
+        return Launch(command, {**usual, **env}) if setup in setups else None
 
-    return Contender("grpc.aio", importlib.metadata.version("grpcio"), launch)
+    return launch
+
+
+def ucxx() -> list[Contender]:
+    _, versions, path = environment("ucxx")
+    if "ucxx-cu12" not in versions:
+        return []
+    settings = {"UCXPY_PROGRESS_MODE": "polling", "UCX_NET_DEVICES": "lo"}
+    launch = script("ucxx_loops.py", [Setup()], PYTHONPATH=path, **settings)
+    return [Contender("UCXX", versions["ucxx-cu12"], launch)]
 
 
 def rivals() -> list[Contender]:
+    version, usual, tcp = importlib.metadata.version, Setup(), Setup(link="tcp")
+    gloo = script("gloo_loops.py", [usual, tcp, Setup(ranks=4)], GLOO_SOCKET_IFNAME="lo")
     return [
         mpi("Open MPI", "openmpi", open_mpi_settings),
         mpi("MPICH", "mpich", mpich_settings),
-        grpc_aio(),
+        Contender("Gloo", version("torch"), gloo),
+        *ucxx(),
+        Contender("pyzmq", version("pyzmq"), script("zmq_loops.py", [usual, tcp])),
+        Contender("grpc.aio", version("grpcio"), script("grpc_loops.py", [usual])),
+        Contender("streams", version("uvloop"), script("stream_loops.py", [Setup(link="tls")])),
+        Contender("limit", "in C", script("limit_loops.py", [usual, tcp]), is_rival=False),
     ]
 
 

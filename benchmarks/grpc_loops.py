@@ -1,7 +1,4 @@
-"""A grpc.aio echo over a Unix socket, the twin of `call` in `aiocomm.bench.loops`.
-
-Its ranks use aiocomm only to find each other and to agree on batches, outside the timed part.
-"""
+"""A grpc.aio echo over a Unix socket, the twin of `call` in `aiocomm.bench.loops`."""
 
 from __future__ import annotations
 
@@ -12,7 +9,8 @@ import numpy as np
 import uvloop
 
 import aiocomm
-from aiocomm.bench.trial import Trial, serve
+from aiocomm.bench.loops import main
+from aiocomm.bench.trial import Trial
 
 
 async def echo(request: bytes, context: object) -> bytes:
@@ -49,14 +47,5 @@ async def answer_calls(comm: aiocomm.Communicator, trial: Trial) -> None:
         await server.stop(None)
 
 
-async def main() -> None:
-    async with aiocomm.init() as comm:
-
-        async def slowest(seconds: float) -> float:
-            return float(await comm.allreduce(float(seconds), "max"))
-
-        await serve(comm, comm.rank, slowest, {"call": call})
-
-
 if __name__ == "__main__":
-    uvloop.run(main())
+    uvloop.run(main({"call": call}))

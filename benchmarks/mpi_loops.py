@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 from mpi4py import MPI
 
-from aiocomm.bench.rows import IDLE_SECONDS
+from aiocomm.bench.rows import IDLE_SECONDS, TASK_COUNT, small_dict
 from aiocomm.bench.trial import Trial, serve
 
 
@@ -28,6 +28,49 @@ async def latency(comm: MPI.Intracomm, trial: Trial) -> None:
             for _ in batch:
                 comm.Recv(target, 0, 0)
                 comm.Send(source, 0)
+
+
+async def recv(comm: MPI.Intracomm, trial: Trial) -> None:
+    """It is told the size, which spares it a probe."""
+    source, count = trial.source, trial.source.size
+    async for batch in trial.batches():
+        if trial.rank == 0:
+            for _ in batch:
+                comm.Send(source, 1)
+                comm.Recv(received := np.empty(count, np.float32), 1, 0)
+        else:
+            for _ in batch:
+                comm.Recv(received := np.empty(count, np.float32), 0, 0)
+                comm.Send(source, 0)
+    trial.target[:] = received
+
+
+async def dicts(comm: MPI.Intracomm, trial: Trial) -> None:
+    data = small_dict(trial.source)
+    async for batch in trial.batches():
+        if trial.rank == 0:
+            for _ in batch:
+                comm.send(data, 1)
+                received = comm.recv(None, 1, 0)
+        else:
+            for _ in batch:
+                received = comm.recv(None, 0, 0)
+                comm.send(data, 0)
+    trial.target[:] = received["values"]
+
+
+async def tasks(comm: MPI.Intracomm, trial: Trial) -> None:
+    """MPI has no tasks, so it takes the conversations in step, which is the cheapest order."""
+    source, count, tags = trial.source, trial.source.size, range(TASK_COUNT)
+    async for batch in trial.batches():
+        for _ in batch:
+            for tag in tags if trial.rank == 0 else ():
+                comm.Send(source, 1, tag)
+            for tag in tags:
+                comm.Recv(received := np.empty(count, np.float32), 1 - trial.rank, tag)
+                if trial.rank:
+                    comm.Send(source, 0, tag)
+    trial.target[:] = received
 
 
 async def stream(comm: MPI.Intracomm, trial: Trial) -> None:
@@ -134,6 +177,9 @@ async def fetch_add(comm: MPI.Intracomm, trial: Trial) -> None:
 
 LOOPS = {
     "latency": latency,
+    "recv": recv,
+    "dict": dicts,
+    "100tasks": tasks,
     "rate": stream,
     "stream": stream,
     "idle": idle,

@@ -36,6 +36,7 @@ cdef class BoardReduction(BoardOperation):
         """Reduce every rank's bytes at `offset` into the target at `to`."""
         cdef Board board = self.board
         cdef const void* inputs[AIO_BOARD_MAX_RANKS]
+        cdef char* result = NULL
         cdef int rank
         if length == 0:
             return
@@ -46,10 +47,14 @@ cdef class BoardReduction(BoardOperation):
         if inputs[board.rank] == NULL:
             self.input.read(offset, board.spare.data, length)
             inputs[board.rank] = board.spare.data
+        if copy != NULL and board.gauge.past_cache and self.target is not None:
+            result = self.target.flat(to, length)
         fold_into(
-            self.reduction, self.target, to, length, copy, inputs, board.size, self.divisor,
-            board.spare.data,
+            self.reduction, self.target, to, length, NULL if result else copy, inputs, board.size,
+            self.divisor, board.spare.data,
         )
+        if result:
+            aio_copy_for_peer(&board.gauge, copy, result, length)
 
     cdef object result(self):
         if self.slice:

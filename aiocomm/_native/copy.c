@@ -9,15 +9,17 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-/* The other core has usually just read these lines, and taking them back is the slow part. Never
- * past the end, where that core may be reading now. */
+/* The other core has usually just used these lines, and fetching them is the slow part. The
+ * processor's own prefetching stops at each page. Never past the end, where that core may be now. */
 #define AHEAD 1024
-#define CLAIM_LINES                                                                               \
-    if (length >= AHEAD + 128) __builtin_prefetch(to + AHEAD, 1), __builtin_prefetch(to + AHEAD + 64, 1)
+#define FETCH(place, to_write)                                                                    \
+    if (length >= AHEAD + 128)                                                                    \
+    __builtin_prefetch(place + AHEAD, to_write), __builtin_prefetch(place + AHEAD + 64, to_write)
 #define LOAD(offset) _mm256_loadu_si256((const __m256i *)(from + (offset)))
-#define COPY_LINES(store, ahead)                                                                      \
+#define COPY_LINES(store, ahead)                                                                  \
     for (; length >= 128; to += 128, from += 128, length -= 128) {                                \
         __m256i a = LOAD(0), b = LOAD(32), c = LOAD(64), d = LOAD(96);                            \
+        FETCH(from, 0);                                                                           \
         ahead;                                                                                    \
         store((__m256i *)to, a);                                                                  \
         store((__m256i *)to + 1, b);                                                              \
@@ -25,8 +27,8 @@
         store((__m256i *)to + 3, d);                                                              \
     }
 
-__attribute__((target("avx2,prfchw"))) static void copy_avx2(char *to, const char *from, size_t length,
-                                                      int past_cache) {
+__attribute__((target("avx2,prfchw")))
+static void copy_avx2(char *to, const char *from, size_t length, int past_cache) {
     size_t head = -(uintptr_t)to & 63;
     memcpy(to, from, head);
     to += head;
@@ -36,7 +38,7 @@ __attribute__((target("avx2,prfchw"))) static void copy_avx2(char *to, const cha
         COPY_LINES(_mm256_stream_si256, (void)0)
         _mm_sfence();
     } else {
-        COPY_LINES(_mm256_store_si256, CLAIM_LINES)
+        COPY_LINES(_mm256_store_si256, FETCH(to, 1))
     }
     memcpy(to, from, length);
 }

@@ -11,7 +11,8 @@ cdef enum:
     SPIN_BEFORE_YIELD = 3 * MICROSECOND
     YIELD_THAT_SWITCHED = 2 * MICROSECOND
     YIELD_THAT_HURT = 2 * MILLISECOND
-    CALM_PERIOD = 50 * MILLISECOND
+    SHORTEST_CALM = MILLISECOND
+    LONGEST_CALM = 64 * MILLISECOND
     LOOKS_PER_POLL = 32
     MAX_SPIN_MISSES = 6
     MAX_SPIN_SOURCES = 16
@@ -86,7 +87,7 @@ cdef class Engine:
     cdef bint overdue
     cdef bint task_is_busy  # one has yielded only because its time was up
 
-    cdef uint64_t spin_limit, poll_window, calm_until
+    cdef uint64_t spin_limit, poll_window, calm_until, calm_period
     cdef int spin_misses, spins_to_skip
     cdef bint crowded
 
@@ -371,7 +372,11 @@ cdef class Engine:
         self.crowded = away > YIELD_THAT_SWITCHED
         if away > YIELD_THAT_HURT:
             # Something kept the core for its whole time slice. A sleeper gets it back sooner.
-            self.calm_until = now + away + CALM_PERIOD
+            if now - self.calm_until > LONGEST_CALM:  # once may be chance
+                self.calm_period = SHORTEST_CALM
+            else:
+                self.calm_period = min(4 * self.calm_period, <uint64_t>LONGEST_CALM)
+            self.calm_until = now + away + self.calm_period
 
     cdef int spin(self, Operation operation) except -1:
         """Busy-wait for `operation`, briefly, and only while that has been paying off."""

@@ -41,7 +41,7 @@ cdef extern from "system.h" nogil:
 cdef extern from "copy.h" nogil:
     enum: AIO_GAUGED_BYTES
     ctypedef struct aio_gauge:
-        pass
+        bint past_cache
     void aio_copy_for_peer(aio_gauge* gauge, char* to, const char* source, size_t length)
     void aio_copy(char* to, const char* source, size_t length, size_t total)
 

@@ -39,16 +39,33 @@ class Launch(NamedTuple):
 class Contender(NamedTuple):
     name: str
     version: str
-    launch: Callable[[Setup], Launch]
+    launch: Callable[[Setup], Launch | None]
+    """None for a setup that it takes no part in."""
+    is_rival: bool = True
+    """False for what only shows the machine's limit."""
 
 
-def _launch_aiocomm(setup: Setup) -> Launch:
+def launch_ranks(setup: Setup, *program: str) -> Launch:
     run = [sys.executable, "-m", "aiocomm", "run", "-n", str(setup.ranks)]
-    env = {"AIOCOMM_SHARED_MEMORY": "no"} if setup.tcp_only else {}
-    return Launch([*run, "-m", "aiocomm.bench.loops"], env)
+    env = {} if setup.link == "shm" else {"AIOCOMM_SHARED_MEMORY": "no"}
+    return Launch([*run, *program, setup.loop, setup.link], env)
 
 
-AIOCOMM = Contender("aiocomm", aiocomm.__version__, _launch_aiocomm)
+AIOCOMM = Contender(
+    "aiocomm", aiocomm.__version__, lambda setup: launch_ranks(setup, "-m", "aiocomm.bench.loops")
+)
+
+
+def _make_certificate(directory: Path) -> dict[str, str]:
+    """One that is its own authority, as the variables that name it."""
+    cert, key = str(directory / "cert.pem"), str(directory / "key.pem")
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bench"
+    command = [*request.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-out", cert]
+    try:
+        subprocess.run([*command, "-keyout", key], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise ContenderError(f"needs the openssl command for a certificate: {error}") from None
+    return {"AIOCOMM_TLS_CERT": cert, "AIOCOMM_TLS_KEY": key, "AIOCOMM_TLS_CA": cert}
 
 
 class Job:
@@ -63,9 +80,12 @@ class Job:
 
     def measure(self, row: Row, seconds: float) -> list[float]:
         """Each batch's seconds per operation; none if the contender has no loop for the row."""
+        launch = self.contender.launch(self._setup)
+        if launch is None:
+            return []
         try:
             if not self._ranks:
-                self._start()
+                self._start(launch)
             if row.work.name not in self._loops:
                 return []
             for rank in self._ranks:
@@ -84,19 +104,21 @@ class Job:
         self._ranks = []
         self._resources.close()
 
-    def _start(self) -> None:
+    def _start(self, launch: Launch) -> None:
         enter = self._resources.enter_context
         # Only this user can enter the directory, so what comes over the socket is safe to unpickle.
         directory = Path(enter(tempfile.TemporaryDirectory(prefix="aiocomm-bench-")))
-        self._process = enter(self._running(directory))
+        self._process = enter(self._running(launch, directory))
         for _ in range(self._setup.ranks):
             self._wait_for(self._listener)
             self._ranks.append(enter(Connection(self._listener.accept()[0].detach())))
         self._loops = self._answers()[0]
 
     @contextlib.contextmanager
-    def _running(self, directory: Path) -> Iterator[subprocess.Popen[bytes]]:
-        command, env = self.contender.launch(self._setup)
+    def _running(self, launch: Launch, directory: Path) -> Iterator[subprocess.Popen[bytes]]:
+        command, env = launch
+        if self._setup.link == "tls":
+            env = {**env, **_make_certificate(directory)}
         with socket.socket(socket.AF_UNIX) as self._listener, open(directory / "log", "wb") as log:
             self._listener.bind(str(directory / "socket"))
             self._listener.listen()

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
+import sys
 import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 import numpy as np
 import uvloop
 
 import aiocomm
 from aiocomm import Communicator
-from aiocomm.bench.rows import IDLE_SECONDS, Array
+from aiocomm.bench.rows import IDLE_SECONDS, TASK_COUNT, Array, small_dict
 from aiocomm.bench.trial import Trial, serve
+
+Loop = Callable[[Communicator, Trial], Awaitable[None]]
 
 
 async def latency(comm: Communicator, trial: Trial) -> None:
@@ -24,6 +30,39 @@ async def latency(comm: Communicator, trial: Trial) -> None:
             for _ in batch:
                 await comm.recv_into(target, 0)
                 await comm.send(source, 0)
+
+
+async def _echo(comm: Communicator, rank: int, data: Any, batch: range, tag: int = 0) -> Any:
+    """Round trips with `recv`, which allocates its result. Gives the last."""
+    received = None
+    if rank == 0:
+        for _ in batch:
+            await comm.send(data, 1, tag)
+            received = await comm.recv(1, tag)
+    else:
+        for _ in batch:
+            received = await comm.recv(0, tag)
+            await comm.send(data, 0, tag)
+    return received
+
+
+async def recv(comm: Communicator, trial: Trial) -> None:
+    async for batch in trial.batches():
+        received = await _echo(comm, trial.rank, trial.source, batch)
+    trial.target[:] = received
+
+
+async def dicts(comm: Communicator, trial: Trial) -> None:
+    async for batch in trial.batches():
+        received = await _echo(comm, trial.rank, small_dict(trial.source), batch)
+    trial.target[:] = received["values"]
+
+
+async def tasks(comm: Communicator, trial: Trial) -> None:
+    async for batch in trial.batches():
+        talks = (_echo(comm, trial.rank, trial.source, batch, tag) for tag in range(TASK_COUNT))
+        received = await asyncio.gather(*talks)
+    trial.target[:] = np.mean(received, 0)
 
 
 async def stream(comm: Communicator, trial: Trial) -> None:
@@ -141,6 +180,9 @@ async def call(comm: Communicator, trial: Trial) -> None:
 
 LOOPS = {
     "latency": latency,
+    "recv": recv,
+    "dict": dicts,
+    "100tasks": tasks,
     "rate": stream,
     "stream": stream,
     "idle": idle,
@@ -157,15 +199,16 @@ LOOPS = {
 }
 
 
-async def main() -> None:
+async def main(loops: Mapping[str, Loop] = LOOPS) -> None:
+    """Other libraries' loops use `comm` only to find each other, outside the timed part."""
     async with aiocomm.init() as comm:
         comm.worker.register("echo", lambda data: data)
 
         async def slowest(seconds: float) -> float:
             return float(await comm.allreduce(float(seconds), "max"))
 
-        await serve(comm, comm.rank, slowest, LOOPS)
+        await serve(comm, comm.rank, slowest, loops)
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    (asyncio.run if sys.argv[1] == "asyncio" else uvloop.run)(main())

@@ -106,7 +106,7 @@ def print_table(results: Results, conditions: dict[str, Any]) -> None:
         table.add_row(row.name, first, _figure_cell(row, timings[ours].seconds), *others, *verdict)
     console = Console(highlight=False)
     # A narrow terminal or a pipe must not cost a figure its digits.
-    console.width = max(console.width, 100)
+    console.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table)
     for note in _notes(results, conditions):
         console.print(note, markup=False, soft_wrap=True)
@@ -114,6 +114,8 @@ def print_table(results: Results, conditions: dict[str, Any]) -> None:
 
 def _notes(results: Results, conditions: dict[str, Any]) -> list[str]:
     notes = ["Times are medians, on the slowest rank. Latency is half a round trip."]
+    if not all(timing.is_rival for timings in results.values() for timing in timings.values()):
+        notes.append("The limit is a bare shared flag, one memcpy or a raw socket, and no rival.")
     if any(row.work.figure == "bus bandwidth" for row in results):
         notes.append("A collective's throughput is NCCL's bus bandwidth.")
     if speedups := [ratio for timings in results.values() if (ratio := speedup(timings))]:

@@ -17,6 +17,7 @@ from aiocomm.units import format_size
 Array = NDArray[np.float32]
 
 IDLE_SECONDS = 0.25  # one wait of the `idle` work
+TASK_COUNT = 100
 _PERIOD = 8191  # a prime, so that a misplaced chunk shows; small, so that sums are exact
 _KIB, _MIB = 1 << 10, 1 << 20
 
@@ -25,7 +26,8 @@ class Setup(NamedTuple):
     """How a contender's job is started."""
 
     ranks: int = 2
-    tcp_only: bool = False
+    link: Literal["shm", "tcp", "tls"] = "shm"
+    loop: Literal["uvloop", "asyncio"] = "uvloop"
 
 
 _USUAL = Setup()
@@ -43,6 +45,7 @@ class Work:
     steps: int = 1
     """A pass of the loop counts as this many operations."""
     source_is_a_share: bool = False
+    has_size: bool = True
     clock: Callable[[], float] = time.perf_counter
 
 
@@ -55,9 +58,11 @@ class Row:
 
     @property
     def name(self) -> str:
-        ranks = f"{self.setup.ranks}ranks-" * (self.setup.ranks != _USUAL.ranks)
-        size = f"-{format_size(self.nbytes).replace(' ', '')}" * (self.work.figure != "cpu")
-        return f"{'tcp-' * self.setup.tcp_only}{ranks}{self.work.name}{size}"
+        ranks, link, loop = self.setup
+        words = [f"{ranks}ranks" if ranks != _USUAL.ranks else ""]
+        words += [word for word in (link, loop) if word not in _USUAL] + [self.work.name]
+        words.append(format_size(self.nbytes).replace(" ", "") * self.work.has_size)
+        return "-".join(filter(None, words))
 
     def source(self, rank: int) -> Array:
         """The data that `rank` starts with."""
@@ -71,6 +76,11 @@ class Row:
         if self.work.figure == "rate":
             return 1 / seconds
         return self.nbytes * self.work.bus_factor(self.setup.ranks) / seconds
+
+
+def small_dict(source: Array) -> dict[str, object]:
+    """The message of the `dict` work."""
+    return {"step": 1000, "name": "loss", "done": False, "values": source.tolist()}
 
 
 def _from_the_peer(row: Row, rank: int) -> Array:
@@ -110,9 +120,12 @@ def _others_share(ranks: int) -> float:
 
 
 LATENCY = Work("latency", _from_the_peer, steps=2)
+RECV = replace(LATENCY, name="recv")
+DICT = Work("dict", _from_the_peer, "rate", steps=2, has_size=False)
+TASKS = Work("100tasks", _from_the_peer, "rate", steps=2 * TASK_COUNT)
 RATE = Work("rate", _from_rank_0, "rate")
 STREAM = Work("stream", _from_rank_0)
-IDLE = Work("idle", _from_rank_0, "cpu", clock=time.process_time)
+IDLE = Work("idle", _from_rank_0, "cpu", has_size=False, clock=time.process_time)
 ALLREDUCE = Work("allreduce", _summed, "bus bandwidth", lambda ranks: 2 * _others_share(ranks))
 SHARED_ALLREDUCE = replace(ALLREDUCE, name="shared_allreduce")
 ALLGATHER = Work("allgather", _gathered, "bus bandwidth", _others_share, source_is_a_share=True)
@@ -139,8 +152,13 @@ ROWS = (
     *(Row(work, 8) for work in (PUT, FETCH_ADD, CALL)),
     Row(IDLE, 8),
     *(Row(ALLREDUCE, nbytes, Setup(ranks=4)) for nbytes in (8, _MIB, 64 * _MIB)),
-    *(Row(LATENCY, nbytes, Setup(tcp_only=True)) for nbytes in (8, _MIB)),
-    Row(ALLREDUCE, 64 * _MIB, Setup(tcp_only=True)),
+    *(Row(LATENCY, nbytes, Setup(link="tcp")) for nbytes in (8, _MIB)),
+    Row(ALLREDUCE, 64 * _MIB, Setup(link="tcp")),
+    *(Row(RECV, nbytes) for nbytes in (8, _MIB)),
+    Row(DICT, 8),
+    Row(TASKS, 8),
+    Row(LATENCY, 8, Setup(loop="asyncio")),
+    *(Row(LATENCY, nbytes, Setup(link="tls")) for nbytes in (8, _MIB)),
 )
 
 

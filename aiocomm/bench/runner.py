@@ -30,6 +30,7 @@ class Timing:
 
     samples: list[float] = field(default_factory=list)
     error: str | None = None
+    is_rival: bool = True
 
     @property
     def seconds(self) -> float | None:
@@ -46,7 +47,9 @@ def measure(
     on_turn: Callable[[Row, Contender], object] = lambda row, contender: None,
 ) -> Results:
     """Time every row. Each round has new processes, and another contender goes first."""
-    results = {row: {contender.name: Timing() for contender in contenders} for row in rows}
+    results = {
+        row: {each.name: Timing(is_rival=each.is_rival) for each in contenders} for row in rows
+    }
     for round_number in range(effort.rounds):
         first = round_number % len(contenders)
         order = [*contenders[first:], *contenders[:first]]
@@ -71,7 +74,7 @@ def _take_turn(job: Job, row: Row, seconds: float, timing: Timing) -> None:
 
 
 def speedup(timings: dict[str, Timing]) -> float | None:
-    """How many times faster the first contender is than the fastest of the others."""
-    ours, *others = (timing.seconds for timing in timings.values())
+    """How many times faster the first contender is than the fastest of its rivals."""
+    ours, *others = (timing.seconds for timing in timings.values() if timing.is_rival)
     best = min((seconds for seconds in others if seconds is not None), default=None)
     return best / ours if best is not None and ours else None
