@@ -38,7 +38,8 @@ def names(*patterns):
 
 def test_every_kind_of_work_is_measured_and_moves_the_right_data():
     smallest = {row.work: row.name for row in reversed(ROWS) if row.setup == Setup()}
-    chosen = [*smallest.values(), "4ranks-allreduce-8B", "tcp-latency-8B"]
+    chosen = [*smallest.values(), "4ranks-allreduce-8B", "tcp-latency-8B", "tls-latency-8B"]
+    chosen.append("asyncio-latency-8B")
     done = bench("--quick", "--json", *chosen)
     assert done.returncode == 0, done.stderr
     rows = {row["name"]: row["results"]["aiocomm"] for row in json.loads(done.stdout)["rows"]}
