@@ -20,7 +20,7 @@ demo: $(INSTALLED)
 	$(BIN)/aiocomm run -n 4 examples/kmeans.py
 
 test: $(TOOLS) $(MPIS)
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -rsfE $(ARGS)
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .

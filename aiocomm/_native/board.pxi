@@ -237,7 +237,8 @@ cdef class Board(Pollable):
     def exchange(self, bytes signature not None, bytes payload not None):
         """Compare signatures, and give every rank's payload."""
         cdef BoardExchange operation = BoardExchange.__new__(BoardExchange)
-        if <size_t>len(signature) != sizeof(aio_signature) or <size_t>len(payload) > AIO_BOARD_STAGE:
+        cdef size_t length = len(payload)
+        if <size_t>len(signature) != sizeof(aio_signature) or length > AIO_BOARD_STAGE:
             raise ValueError("the signature or the payload has the wrong size")
         memcpy(&operation.signature, PyBytes_AS_STRING(signature), sizeof(aio_signature))
         operation.payload = payload

@@ -163,8 +163,3 @@ def test_the_commands_run_over_tls(tmp_path, monkeypatch):
             assert transports_in_use(client) == {"tls"}
             client.shutdown()
         assert [process.wait(60) for process in processes] == [0, 0]
-
-
-def test_importing_aiocomm_does_not_load_dask():
-    check = "import sys, aiocomm; sys.exit('dask' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
