@@ -234,8 +234,9 @@ class ProcessGroup(dist.ProcessGroup):
         self._driver.close(in_order=getattr(sys, "last_value", None) is None)
 
     def _close(self, in_order: bool) -> None:
-        atexit.unregister(self._at_exit)
         self._driver.close(in_order)
+        if self._driver.is_closed:
+            atexit.unregister(self._at_exit)
 
     # torch keeps these in a C++ backend, which a group written in Python does not have.
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from aiocomm._fast import Engine
+from aiocomm.errors import StateError
 
 _T = TypeVar("_T")
 _NAP_SECONDS = 0.002
@@ -33,40 +34,52 @@ class _Selector(selectors.DefaultSelector):
 
 
 class SharedLoop:
-    """`with shared:` takes the turn.
+    """While callers keep coming, the loop runs once after each nap, so as not to compete with them.
 
-    While callers keep coming, the loop runs once after each nap, so as not to compete with them.
     `on_turn` is called each time, before the loop's callbacks.
     """
 
     def __init__(self, engine: Engine, on_turn: Callable[[], object]) -> None:
         self._selector = _Selector(self._wait)
         self.loop = asyncio.SelectorEventLoop(self._selector)
+        self.loop.set_debug(False)  # which would refuse the callers' threads
         self._engine = engine
         self._on_turn = on_turn
         self._turn = threading.Lock()
         self._hurried = threading.Event()
         self._last_visit = 0.0
         self._is_asleep = False
-        self._callers_loop: asyncio.AbstractEventLoop | None = None
+        self._visitors: set[int] = set()
         self._thread = threading.Thread(target=self._serve, name="aiocomm torch", daemon=True)
         self._thread.start()
 
-    def __enter__(self) -> None:
-        self._engine.check_usable()  # before the lock, which a forked child may find taken for good
-        self._last_visit = time.monotonic()
-        self._turn.acquire()
-        self._engine.move_to_this_thread()
-        self._callers_loop = asyncio._get_running_loop()
-        asyncio._set_running_loop(self.loop)
+    @property
+    def is_visited_here(self) -> bool:
+        """True in a signal handler that has interrupted `visit`."""
+        return threading.get_ident() in self._visitors
 
-    def __exit__(self, *exception: object) -> None:
-        asyncio._set_running_loop(self._callers_loop)
-        self._last_visit = time.monotonic()
-        must_wake, self._is_asleep = self._is_asleep, False
-        self._turn.release()
-        if must_wake:  # it does not know of the callbacks and timers that were added
-            self.loop.call_soon_threadsafe(int)
+    def visit(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Call `function` with the turn. Ctrl-C could break a context manager's hold on it."""
+        self._engine.check_usable()  # before the lock, which a forked child may find taken for good
+        if self.is_visited_here:
+            raise StateError("a signal handler cannot use the group whose call it has interrupted")
+        thread, callers_loop = threading.get_ident(), asyncio._get_running_loop()
+        try:
+            self._visitors.add(thread)
+            self._last_visit = time.monotonic()
+            with self._turn:
+                if self._is_asleep:  # it will not know of the callbacks and timers that are added
+                    self.loop.call_soon_threadsafe(int)
+                    self._is_asleep = False
+                self._engine.move_to_this_thread()
+                asyncio._set_running_loop(self.loop)
+                return function(*arguments)
+        finally:
+            try:
+                asyncio._set_running_loop(callers_loop)
+            finally:
+                self._visitors.discard(thread)
+            self._last_visit = time.monotonic()
 
     def hurry(self) -> None:
         """Have the loop run without napping, because someone is waiting for it."""

@@ -87,7 +87,7 @@ class Driver:
         self.comm = comm
         self._unwatched: dict[Work, None] = {}
         self._watched: set[Work] = set()
-        self._is_closed = False
+        self.is_closed = False
         # Futures' callbacks may block, or call us, so they cannot run on the loop.
         self._callbacks = concurrent.futures.ThreadPoolExecutor(1, "aiocomm torch callbacks")
         self._callback_thread = self._callbacks.submit(threading.get_ident).result()
@@ -100,22 +100,8 @@ class Driver:
 
     def start(self, work: Work, start: Start, blocks: bool, timeout: float | None = None) -> Work:
         """`blocks` says that the caller will wait at once. `timeout` replaces the group's."""
-        with self.shared:
-            if self._is_closed:
-                raise StateError("this process group was destroyed")
-            first = self.comm._group.next_number
-            try:
-                work.requests += start()
-            except BaseException:
-                if self.comm._group.next_number != first:
-                    self.comm.abort()  # the other ranks would wait for the rest
-                raise
-            self._advance(work, blocks)
-            if not work.is_over and timeout is not None:
-                self._watch(work, self.comm._membership.own_timeout(first, timeout))
-            elif not work.is_over:
-                self._unwatched[work] = None
-        if threading.get_ident() == self._callback_thread and not work.is_over:
+        self.shared.visit(self._start, work, start, blocks, timeout)
+        if threading.get_ident() == self._callback_thread and not work.is_message:
             self.wait(work, None)  # nothing else could complete the future that it may wait for
         return work
 
@@ -127,9 +113,7 @@ class Driver:
             return
         if not work.is_message:
             raise as_torch_error(TimeoutError(f"not done after {timeout:g} s; it goes on"))
-        with self.shared:
-            if not work.is_over and work.requests[0].cancel():
-                self._end(work, TimeoutError(f"no message passed within {timeout:g} s"))
+        self.shared.visit(self._cancel, work, TimeoutError(f"no message passed in {timeout:g} s"))
         self.shared.hurry()
         ended.result()
 
@@ -141,10 +125,10 @@ class Driver:
             ended.add_done_callback(lambda _: self._call_back(callback))
 
     def close(self, in_order: bool) -> None:
-        if self.comm._engine.forked or self._is_closed:
+        """A signal handler that has interrupted a call cannot, and leaves it to the exit."""
+        if self.comm._engine.forked or self.is_closed or self.shared.is_visited_here:
             return
-        with self.shared:
-            self._is_closed = True
+        self.shared.visit(setattr, self, "is_closed", True)
         try:
             self.shared.run(self._close(in_order))
         finally:
@@ -158,14 +142,43 @@ class Driver:
         """Leave `work` to the loop's thread, unless it is over."""
         if work.is_over:
             return None
-        with self.shared:
-            if work in self._unwatched:
-                self._advance(work, try_here)
-            if work.is_over:
-                return None
-            work.ended = work.ended or concurrent.futures.Future()
+        self.shared.visit(self._prepare_to_wait, work, try_here)
+        if work.is_over:
+            return None
         self.shared.hurry()
         return work.ended
+
+    def _stop(self) -> None:
+        self.shared.stop()
+        self._callbacks.shutdown(wait=False)
+
+    # With the turn.
+
+    def _start(self, work: Work, start: Start, blocks: bool, timeout: float | None) -> None:
+        if self.is_closed:
+            raise StateError("this process group was destroyed")
+        first = self.comm._group.next_number
+        try:
+            work.requests += start()
+        except BaseException:
+            if self.comm._group.next_number != first:
+                self.comm.abort()  # the other ranks would wait for the rest
+            raise
+        self._advance(work, blocks)
+        if not work.is_over and timeout is not None:
+            self._watch(work, self.comm._membership.own_timeout(first, timeout))
+        elif not work.is_over:
+            self._unwatched[work] = None
+
+    def _prepare_to_wait(self, work: Work, try_here: bool) -> None:
+        if work in self._unwatched:
+            self._advance(work, try_here)
+        if not work.is_over and work.ended is None:
+            work.ended = concurrent.futures.Future()
+
+    def _cancel(self, work: Work, error: Exception) -> None:
+        if not work.is_over and work.requests[0].cancel():
+            self._end(work, error)
 
     def _advance(self, work: Work, works_on_it: bool) -> None:
         for request in work.requests:
@@ -219,7 +232,3 @@ class Driver:
             await self.comm._shut_down(in_order)
         finally:
             await asyncio.gather(*watchers)
-
-    def _stop(self) -> None:
-        self.shared.stop()
-        self._callbacks.shutdown(wait=False)

@@ -1,6 +1,7 @@
 """Each of torch.distributed's calls, in three processes."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import threading
@@ -144,6 +145,12 @@ def callbacks_that_call_back(rank, size):
     def again(future):
         return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
 
+    def pass_on(future):
+        receive = dist.irecv(x := torch.zeros(1), (rank - 1) % size)
+        dist.send(torch.ones(1), (rank + 1) % size)
+        return receive.wait() and x
+
+    assert dist.all_reduce(torch.ones(1_000_000), async_op=True).get_future().then(pass_on).wait()
     for _ in range(20):
         first = dist.all_reduce(torch.ones(100_000), async_op=True)
         assert first.get_future().then(again).wait()[0] == 9
@@ -210,8 +217,27 @@ def test_every_rank_passes(run_ranks, body):
     assert run_ranks(body) == [None] * 3
 
 
+def interrupted_again_and_again(rank, size):
+    def interrupt(*_):
+        with contextlib.suppress(aiocomm.StateError):
+            dist.barrier()
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    for attempt in range(300):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 1e-6 * (1 + attempt))
+            while True:
+                dist.group.WORLD._driver.shared.visit(int)
+    dist.barrier()
+
+
+def test_ctrl_c_and_signal_handlers_leave_the_group_usable(run_ranks):
+    assert run_ranks(interrupted_again_and_again, 1) == [None]
+
+
 def over_tcp(rank, size):
-    os.environ["AIOCOMM_SHARED_MEMORY"] = "no"
+    os.environ.update(AIOCOMM_SHARED_MEMORY="no", PYTHONASYNCIODEBUG="1")
     dist.distributed_c10d._update_default_pg(group := dist.new_group())
     every_collective(rank, size)
     messages(rank, size)
