@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ log = logging.getLogger("aiocomm.communicator")
 WORTH_NCCL_BYTES = 1 << 20
 """With `device_p2p="enabled"`, less than this is staged, which spares NCCL's slow start."""
 _REDUCTIONS = ("allreduce", "reduce", "reduce_scatter")
+_DEALT_BY_ROWS = ("alltoall", "scatter")
 _MOVES = ("broadcast", "allgather", "alltoall")
 
 
@@ -66,6 +68,10 @@ class DeviceCollectives:
             call.data = None if comm._rank != root else out if data is None else data
         if name in ("reduce", "gather") and comm._rank != root:
             call.out = None
+        if name in _DEALT_BY_ROWS and isinstance(data, Sequence):
+            call.data = list(data)
+        if comm._group.next_staging is not None:
+            raise TypeError(f"cannot find the device arrays in this {type(data).__name__}")
         call.source = view(call.data) if is_on_device(call.data) else None
         signed = None if op is None or call.source is None else self._prepare_reduction(call)
         call.target = writable_view(call.out) if is_on_device(call.out) else None
@@ -96,6 +102,9 @@ class DeviceCollectives:
     def _start_staged(self, call: _Call) -> Request[Any]:
         comm, staging = self._comm, new_staging(self._comm._engine)
         data, out = staging.source(call.source or call.data), staging.target(call.out, call.target)
+        if call.name in _DEALT_BY_ROWS and call.source is not None and data.ndim == 1:
+            # Indexing would copy each element now, before the device has filled it.
+            data = [data[index, ...] for index in range(len(data))]
         if call.out is None and call.name == "broadcast":
             staging.answer_with(data, call.data)
         keywords: dict[str, Any] = {} if call.op is None else {"op": call.op}

@@ -1,4 +1,5 @@
 import asyncio
+import collections
 import logging
 
 import numpy as np
@@ -174,3 +175,17 @@ async def test_mistakes_are_named(gpu):
                 call()
         calls = [first.allreduce(x), second.allreduce(np.ones(2))]
         await errors(calls, aiocomm.MismatchError, "rank 0 passed a device array as x")
+
+
+@pytest.mark.parametrize("as_deque", [False, True])
+async def test_single_elements_are_dealt_only_once_the_device_has_them(gpu, as_deque):
+    async with world(2) as comms:
+        arrays, later = [gpu.put([0, 0]) for _ in comms], [gpu.put([1, 2]), gpu.put([11, 12])]
+        stream, release = gpu.busy_stream()
+        with stream:
+            for array, values in zip(arrays, later, strict=True):
+                gpu.cupy.copyto(array, values)
+            items = [collections.deque([x[0, ...], x[1, ...]]) if as_deque else x for x in arrays]
+            requests = [comm.alltoall(items[comm.rank]) for comm in comms]
+        release.set()
+        assert np.array_equal(await results(requests), [[1, 11], [2, 12]])
