@@ -74,7 +74,7 @@ cdef class Engine:
     cdef list dropped  # operations to cancel, from finalizers
     cdef Routine stepping
     cdef bint turn_scheduled
-    cdef bint woke_waiter
+    cdef Py_ssize_t woken_tasks  # in this turn, and yet to run
     cdef bint satisfied  # stop reading: the next message may yet get a buffer to land in
 
     cdef Request spare_request
@@ -331,11 +331,12 @@ cdef class Engine:
             return
         # A busy task reads straight into its buffers. Reading ahead of it would copy twice.
         self.turn_started = aio_now() - (TURN_BUDGET - BRIEF_TURN if self.task_is_busy else 0)
-        self.overdue = self.woke_waiter = self.task_is_busy = False
+        self.overdue = self.task_is_busy = False
+        self.woken_tasks = 0
         try:
             while self.poll_active(not progressed) | self.run_ready():
                 progressed = True
-                if self.woke_waiter or self.check_overdue():
+                if self.woken_tasks or self.check_overdue():
                     break
             self.arm_idle()
             if self.active and not progressed and self.poll_window:
@@ -386,6 +387,8 @@ cdef class Engine:
         cdef bint progressed
         if source is not None:
             self.activate(source)
+        if self.woken_tasks:
+            return 0  # they have work, and the peer may be waiting for just that
         if self.spins_to_skip > 0:
             self.spins_to_skip -= 1
             return 0
@@ -412,7 +415,7 @@ cdef class Engine:
                 self.spin_misses = 0
                 return 0
             now = aio_now()
-            if now - self.turn_started > TURN_BUDGET:
+            if self.woken_tasks or now - self.turn_started > TURN_BUDGET:
                 return 0
             if progressed:
                 idle_since = now

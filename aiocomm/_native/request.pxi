@@ -45,7 +45,7 @@ cdef class Operation(Entry):
             if isinstance(waiter, Operation):
                 self.engine.make_runnable(<Operation>waiter)
             elif not waiter.done():
-                self.engine.woke_waiter = True
+                self.engine.woken_tasks += 1
                 waiter.set_result(None)
         return 0
 
@@ -229,6 +229,8 @@ cdef class Request:
             self.has_yielded = True
             engine.task_is_busy |= engine.stepping is None
             return None
+        if self.has_yielded and engine.woken_tasks:
+            engine.woken_tasks -= 1
         self.has_yielded = False
         return READY
 
