@@ -37,6 +37,7 @@ sanitize: $(TOOLS)
 	$(INSTRUMENTED) -m pytest -q $(or $(ARGS),$(ENGINE_TESTS))
 
 fuzz: $(TOOLS)
+	$(BIN)/python -m tests.abuse.fuzz $(ARGS)
 	$(INSTRUMENTED) -m tests.abuse.fuzz $(ARGS)
 
 soak: $(TOOLS)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -50,6 +51,12 @@ class Machine:
         subprocess.run(
             [*self.prefix, "ip", "-b", "-"], input="\n".join(commands).encode(), check=True
         )
+
+    def wait_for_carrier(self, interface):
+        """The kernel reports it up to a second late, and UCX ignores the interface till then."""
+        show = [*self.prefix, "ip", "link", "show", interface]
+        while b"state UP" not in subprocess.check_output(show):
+            time.sleep(0.05)
 
     def learn(self, name, address):
         with self._hosts.open("a") as hosts:

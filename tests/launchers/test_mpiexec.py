@@ -77,6 +77,8 @@ def test_two_machines_find_their_shared_network(mpi, tmp_path):
             if subprocess.run([*first.prefix, *WITH_OWN_SYSFS, "true"]).returncode:
                 pytest.skip("MPICH finds interfaces in /sys, which cannot be mounted here")
             command = [*WITH_OWN_SYSFS, *command]
+            for machine in first, second:
+                machine.wait_for_carrier("wire")
         variables = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "wire"}
         status, output = run(first, mpi, *flags, "-n", 3, *command, **variables)
     assert status == 0, output

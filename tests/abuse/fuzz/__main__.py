@@ -1,4 +1,8 @@
-"""Fuzz the parsers with atheris, on the instrumented engine: `make fuzz ARGS=--help`."""
+"""Fuzz the parsers with atheris. `make fuzz` runs this twice.
+
+With the normal engine, the coverage of Python code guides it. With the instrumented one that of the
+engine does, since the sanitizer's runtime takes the hooks that atheris needs.
+"""
 
 import asyncio
 import ctypes
@@ -14,19 +18,22 @@ with atheris.instrument_imports(include=["aiocomm"]):
     import aiocomm
     from tests.abuse.fuzz.targets import SEEDS, TARGETS
 
-FOLDER = Path("fuzz")
+FOLDER = Path("build/fuzz")
+ENGINE = ctypes.CDLL(aiocomm._fast.__file__)
+IS_INSTRUMENTED = hasattr(ENGINE, "aio_edges")
 
 
 @click.command()
 @click.argument("targets", nargs=-1, type=click.Choice(list(TARGETS)))
 @click.option("--runs", default=5000, help="Inputs for each target.")
 @click.option("--seed", default=1)
-@click.option("--replay", type=click.Path(exists=True), help="Feed one target a saved input.")
+@click.option("--replay", type=click.Path(exists=True), help="The full path of an input.")
 def fuzz(targets, runs, seed, replay):
-    """An input that crashes, hangs or logs an error is saved in build/instrumented/fuzz."""
+    """An input that crashes, hangs or logs an error is saved, and its path printed."""
     if len(targets) == 1:
         run(*targets, [f"-runs={runs}", f"-seed={seed}"], replay)
-    for name in targets or TARGETS:  # libFuzzer ends its process
+    for name in targets or (("arrays", "frames") if IS_INSTRUMENTED else TARGETS):
+        # Each in a process of its own, which libFuzzer ends.
         command = [sys.executable, "-m", __package__, name, f"--runs={runs}", f"--seed={seed}"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
@@ -46,7 +53,7 @@ class Complaints(logging.Handler):
 def count_engine_branches():
     from atheris import core_with_libfuzzer
 
-    edges = (ctypes.c_ubyte * (1 << 16)).in_dll(ctypes.CDLL(aiocomm._fast.__file__), "aio_edges")
+    edges = (ctypes.c_ubyte * (1 << 16)).in_dll(ENGINE, "aio_edges")
     fuzzer = ctypes.CDLL(core_with_libfuzzer.__file__)
     fuzzer["__sanitizer_cov_8bit_counters_init"](edges, ctypes.byref(edges, len(edges)))
     # libFuzzer wants an address and flags for each counter, if only to print them.
@@ -68,9 +75,10 @@ def run(name, flags, replay):
         loop.run_until_complete(asyncio.wait_for(feed(data), 20))
         assert not complaints.texts, complaints.texts
 
-    flags += ["-max_len=2048", "-rss_limit_mb=4096", f"-artifact_prefix={corpus}-"]
+    flags += ["-max_len=2048", "-rss_limit_mb=4096", f"-artifact_prefix={corpus.resolve()}-"]
     atheris.Setup([sys.argv[0], *flags, replay or str(corpus)], test_one)
-    count_engine_branches()
+    if IS_INSTRUMENTED:
+        count_engine_branches()
     atheris.Fuzz()
 
 

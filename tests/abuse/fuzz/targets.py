@@ -62,7 +62,9 @@ async def arrays():
             await reconnect()
         except aiocomm.ProtocolError:
             assert not server.closed
-        await asyncio.sleep(0)  # for the credit that it grants
+        # The real peer has not spent this credit, and would in time give it back.
+        if server.statistics().messages_received > 500:
+            await reconnect()
 
     async def reconnect():
         await stack.aclose()

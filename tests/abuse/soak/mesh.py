@@ -44,6 +44,8 @@ def direct(cast):
     cast.announce("leave")
     cast.finish()
     for path in cast.folder.glob("*.ledger"):
+        if path.stat().st_size == 0:
+            continue  # its maker was killed
         cast.counts["connections"] += 1
         sides = ledger.load(path)
         for finding in ledger.audit(sides, cast.killed):
