@@ -84,7 +84,9 @@ async def world_with_processes(size, bodies, **options):
         ranks = []
         for rank in range(size):
             if rank in bodies:
-                lines = "".join(f"\n    {line}" for line in bodies[rank].splitlines())
+                # One that died sooner could fail the connecting of the others.
+                script = ["print()", "await asyncio.to_thread(input)", *bodies[rank].splitlines()]
+                lines = "".join(f"\n    {line}" for line in script)
                 body = f"async with aiocomm.Communicator(*PLACE, **OPTIONS) as comm:{lines}"
                 process = peer_process(body, PLACE=(rank, size, address), OPTIONS=options)
                 ranks.append(await stack.enter_async_context(process))
@@ -93,6 +95,9 @@ async def world_with_processes(size, bodies, **options):
         comms = [ranks[rank] for rank in range(size) if rank not in bodies]
         async with closing(comms):
             await results(comm.__aenter__() for comm in comms)
+            await results(ranks[rank].line() for rank in bodies)
+            for rank in bodies:
+                ranks[rank].tell()
             yield ranks
 
 
