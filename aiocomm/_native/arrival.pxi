@@ -273,7 +273,7 @@ cdef int on_begin(Channel channel, Header* header, const char* payload) except -
         attachments = channel.link.take_attachments(header.number)
     cdef Arrival arrival = admit(channel, header, &envelope)
     if arrival is None:
-        return channel.send_control(FRAME_REFUSE, header.number, 0) if header.context else 0
+        return channel.send_control(FRAME_REFUSE, header.number, 0)
     arrival.attachments = attachments
     arrival.number = header.number
     channel.arriving[header.number] = arrival
@@ -332,8 +332,11 @@ cdef int drop_arrivals(Channel channel, Mailbox only, bint whole_too) except -1:
     if whole_too:
         for mailbox in channel.mailboxes.values() if only is None else (only,):
             doomed += [arrival for arrival in mailbox.unread.entries() if arrival.is_whole()]
-    # The worker's own context ends only with its links, and their end tells the peer.
-    cdef bint refuse = only is not None and only.context.number != 0
+    # The worker's own context ends with its links, which tells the peer; but a close that waits
+    # for remote memory has not ended its link, and the peer's close may be waiting for these.
+    cdef bint refuse = only is not None and (
+        only.context.number != 0 or channel.refusal is not None
+    )
     for arrival in doomed:
         if refuse and (not arrival.is_whole() or arrival.layout.flags & FLAG_ACK_MATCH):
             channel.send_control(FRAME_REFUSE, arrival.number, 0)

@@ -273,8 +273,9 @@ cdef class Channel:
         if kind == FRAME_ACK:
             return send.on_ack()
         if kind == FRAME_REFUSE:
+            what = "communicator" if send.context else "endpoint"
             send.retire(FAILED, EndpointClosedError(
-                f"{self.peer_name} has closed the communicator that this message was for"
+                f"{self.peer_name} has closed the {what} that this message was for"
             ))
         elif send.stage == PARKED:
             send.unpark()

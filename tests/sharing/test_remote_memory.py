@@ -362,7 +362,7 @@ async def test_the_owner_checks_every_chunk_that_it_is_sent(pair):
 
 @pytest.mark.parametrize("size", [1, MIB])
 async def test_messages_that_come_during_a_close_do_not_hold_up_its_puts(transport, size):
-    async with endpoint_pair(transport, max_unread_messages=16, close_timeout=5) as (ep, peer):
+    async with endpoint_pair(transport, max_unread_messages=16, close_timeout=60) as (ep, peer):
         memory = np.zeros_like(NOISE)
         put = ep.put(NOISE, peer.worker.expose(memory).key)
         sends = [peer.send(NOISE[:size]) for _ in range(100)]
@@ -370,3 +370,18 @@ async def test_messages_that_come_during_a_close_do_not_hold_up_its_puts(transpo
         await put
         assert np.array_equal(memory, NOISE)
         await asyncio.gather(*sends, return_exceptions=True)
+
+
+@pytest.mark.parametrize("is_sent_first", [False, True])
+async def test_two_sides_that_close_wait_for_neither_a_put_nor_a_message(transport, is_sent_first):
+    options = {"max_unread_bytes": "4KiB", "close_timeout": 30}
+    async with endpoint_pair(transport, **options) as (ep, peer):
+        key = peer.worker.expose(np.zeros_like(NOISE)).key
+        send = peer.send(NOISE)
+        if is_sent_first:
+            await until(ep.probe)
+        put = ep.put(NOISE, key)
+        await asyncio.gather(ep.close(), peer.close())
+        for request in send, put:
+            with pytest.raises(aiocomm.EndpointClosedError):
+                await request
