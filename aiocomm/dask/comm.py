@@ -18,11 +18,14 @@ import numpy as np
 from distributed.comm import core
 from distributed.comm.utils import from_frames, to_frames
 from distributed.utils import ensure_memoryview
+from numpy.typing import NDArray
 
 from aiocomm._fast import Request
 from aiocomm.core.endpoint import Endpoint
 from aiocomm.dask.shared_worker import SharedWorker
 from aiocomm.errors import AuthenticationError, LimitError, ProtocolError, StateError
+
+_Frame = NDArray[np.uint8]
 
 _HEAD, _LARGE_FRAME = 0, 1  # tags
 _LARGE_FRAME_BYTES = 16 << 10
@@ -90,13 +93,14 @@ class Comm(core.Comm):
             # Only compressors need shards, and joining them again would cost a copy.
             frame_split_size=None if self.handshake_options.get("compression") else sys.maxsize,
         )
-        views = [ensure_memoryview(frame) for frame in frames]
-        head, large = _set_large_frames_apart(views)
+        # An exception can leave these in a cycle. Before Python 3.12.7, collecting one that holds
+        # a memoryview of a PickleBuffer crashes; the collector does not look inside arrays.
+        frames = [np.frombuffer(ensure_memoryview(frame), np.uint8) for frame in frames]
+        head, large = _set_large_frames_apart(frames)
         with self._all_or_abort() as sends:
             # With no await in between, so that another task's message cannot cut in.
             sends.append(self._endpoint.send(head, _HEAD))
-            for frame in large:
-                sends.append(self._endpoint.send(np.frombuffer(frame, np.uint8), _LARGE_FRAME))
+            sends.extend(self._endpoint.send(frame, _LARGE_FRAME) for frame in large)
             try:
                 for send in sends:
                     await send
@@ -105,7 +109,7 @@ class Comm(core.Comm):
                 if self.closed():
                     raise
                 _withdraw(sends)
-        return sum(map(len, views))
+        return sum(map(len, frames))
 
     async def read(self, deserializers: Any = None) -> Any:
         with self._all_or_abort() as receives:
@@ -172,15 +176,13 @@ def _withdraw(requests: list[Request[Any]]) -> None:
                 request.result()
 
 
-def _set_large_frames_apart(
-    frames: Sequence[memoryview],
-) -> tuple[list[memoryview | None], list[memoryview]]:
-    head: list[memoryview | None] = []
+def _set_large_frames_apart(frames: Sequence[_Frame]) -> tuple[list[bytes | None], list[_Frame]]:
+    head: list[bytes | None] = []
     large = []
     room = _MOST_HEAD_BYTES
     for frame in frames:
         if len(frame) < min(room, _LARGE_FRAME_BYTES):
-            head.append(frame)
+            head.append(frame.tobytes())
             room -= len(frame)
         else:
             head.append(None)

@@ -1,6 +1,7 @@
 """The contract of Dask's `Comm`, `Listener` and `Connector`."""
 
 import asyncio
+import gc
 import errno
 import logging
 import signal
@@ -69,6 +70,16 @@ async def test_concurrent_writes_do_not_mix(transport):
         for index in range(8):
             assert (np.array(await far.read()) == index).all()
         await writes
+
+
+async def test_a_failed_write_leaves_no_memoryview_to_the_collector():
+    async with comm_pair() as (near, far):
+        await far.close()
+        await near._endpoint.wait_closed()
+        with pytest.raises(CommClosedError) as raised:
+            await near.write(to_serialize(np.ones(MIB // 8)))
+    [frames] = [each.locals["frames"] for each in raised.traceback if each.name == "write"]
+    assert not any(map(gc.is_tracked, frames))
 
 
 async def test_a_listener_may_leave_data_serialized():
