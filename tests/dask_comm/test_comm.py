@@ -1,8 +1,8 @@
 """The contract of Dask's `Comm`, `Listener` and `Connector`."""
 
 import asyncio
-import gc
 import errno
+import gc
 import logging
 import signal
 import socket
