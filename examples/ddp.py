@@ -1,6 +1,7 @@
 """DistributedDataParallel on aiocomm: a classifier for scikit-learn's handwritten digits.
 
-Run with `torchrun --standalone --nproc-per-node=2 examples/ddp.py`.
+Run with `torchrun --standalone --nproc-per-node=2 examples/ddp.py`. The data is the Optical
+Recognition of Handwritten Digits set, by E. Alpaydin and C. Kaynak, from the UCI repository.
 """
 
 import torch
