@@ -41,6 +41,7 @@ from aiocomm._system.linux.clock cimport (
 )
 from aiocomm._system.linux.doorbell cimport clear_doorbell, ring_doorbell
 from aiocomm._system.linux.pages cimport advise_huge_pages, discard_pages, map_pages, unmap_pages
+from aiocomm._system.linux.process_memory cimport read_process_memory
 from aiocomm._system.linux.socket_io cimport (
     has_unacknowledged_bytes, socket_receive, socket_send, socket_send_parts, socket_shut_down,
 )

@@ -23,4 +23,5 @@ cdef class Receive(Recipient):
 
 cdef Receive new_receive(Mailbox mailbox, Style style)
 cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask)
+cdef Receive post_receive(Mailbox mailbox, uint64_t tag, char* data, size_t size)
 cdef object probe(Mailbox mailbox, tag, mask)

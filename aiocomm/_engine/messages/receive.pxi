@@ -295,6 +295,17 @@ cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
         leave_section()
 
 
+cdef Receive post_receive(Mailbox mailbox, uint64_t tag, char* data, size_t size):
+    """A receive for the engine's own use, into `data`. If that is NULL, it gives the message."""
+    cdef Receive receive = new_receive(mailbox, RETURN_DATA if data == NULL else FILL_BUFFER)
+    receive.tag, receive.mask = tag, UINT64_MAX
+    receive.layout = Layout(FORMAT_BYTES, 0, 0)
+    aio_span_flat(&receive.target, data, size)
+    receive.order = receive.scheduler.take_order()
+    mailbox.post(receive)
+    return receive
+
+
 cdef object probe(Mailbox mailbox, tag, mask):
     cdef uint64_t bits, mask_bits
     parse_pattern(tag, mask, &bits, &mask_bits)
