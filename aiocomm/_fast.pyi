@@ -62,7 +62,10 @@ WIRE_VERSION: int
 MAX_DEPTH: int
 
 MAX_SEGMENT_RANKS: int
-ENVELOPE_SIZE: int
+SEGMENT_FAN: int
+STAGE_BYTES: int
+NOTE_BYTES: int
+ENVELOPE_BYTES: int
 COLLECTIVES: tuple[str, ...]
 
 # What the engine calls in Python
@@ -104,8 +107,11 @@ class GroupSupervisor(Protocol):
     def route(self, rank: int, /) -> tuple[EndpointBase, int]:
         """Return the endpoint to `rank`, and the number of this group's first context there."""
 
-    def mismatch(self, first: tuple[int, bytes], second: tuple[int, bytes], /) -> BaseException:
-        """Return the error for two ranks that differ, each given with its signature."""
+    def mismatch_on_host(self, signatures: list[bytes], /) -> BaseException:
+        """Return the error for the signatures of this host's ranks, which are not all the same."""
+
+    def on_stall(self) -> None:
+        """Handle a collective that has waited for a while."""
 
     def error_for(self, number: int, /) -> BaseException:
         """Return the error for a collective that has been revoked."""
@@ -120,12 +126,12 @@ class GroupSupervisor(Protocol):
         """Handle a collective that has run for `timeout`."""
 
 @type_check_only
-class CollectivePlans(Protocol):
-    """Runs the collectives of a group whose ranks have no one shared segment."""
+class Planner(Protocol):
+    """Writes this rank's `Plan` for one phase of a collective of up to `nbytes`."""
 
-    async def barrier(self) -> None: ...
-    async def allreduce(self, arithmetic: Arithmetic, /) -> object: ...
-    async def exchange(self, plan: ExchangePlan, /) -> object: ...
+    def __call__(
+        self, name: str, root: int, nbytes: int, phase: int, is_half: bool, /
+    ) -> object: ...
 
 @type_check_only
 class SlabFinder(Protocol):
@@ -1041,8 +1047,6 @@ class Operand:
     def check_unmoved(self) -> int: ...
     def tobytes(self) -> bytes: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
-    def is_same_memory(self, other: Operand) -> bool: ...
-    def may_overlap(self, written: Operand) -> bool: ...
 
 def fold(
     reduction: Reduction, target: Operand, sources: list[Operand], divisor: int = 1
@@ -1057,6 +1061,7 @@ class Arithmetic:
     def __new__(cls, x: object, op: str) -> Self: ...
     def check_out(self, out: object, like: NDArray[Any]) -> NDArray[Any]: ...
     def aim(self, out: object, like: NDArray[Any]) -> None: ...
+    def aim_at_part(self, out: object, rank: int, size: int) -> None: ...
     def result(self) -> Any: ...
 
 @final
@@ -1070,48 +1075,66 @@ class Places(tuple[Any, ...]): ...
 @final
 class ExchangePlan:
     name: str
-    root: int
     sources: Sequence[int]
     payloads: list[CollectivePayload | None]
-    outgoing: list[Operand | None]
-    incoming: list[Operand | None]
-    def __new__(
-        cls, name: str, rank: int, size: int, limit: int, data: object, root: int, out: object
-    ) -> Self: ...
-    def allocate_incoming(self, envelopes: list[bytes]) -> None: ...
+    def __init__(
+        self, name: str, rank: int, size: int, limit: int, data: object, root: int, out: object
+    ) -> None: ...
+    def allocate_incoming(self, envelopes: list[bytes]) -> list[Operand]: ...
     def result(self) -> Any: ...
 
 def segment_memory_size(ranks: int) -> int: ...
 
 @final
 class SharedSegment:
-    rank: int
-    size: int
     def __init__(
-        self,
-        group: Group,
-        memory: MemoryMap,
-        rank: int,
-        bells: list[int],
-        slab_at: SlabFinder,
-        map_slab: SlabMapper,
+        self, scheduler: Engine, memory: MemoryMap, rank: int, bells: list[int]
     ) -> None: ...
     def close(self) -> None: ...
-    def exchange(self, signature: bytes, payload: bytes) -> Request[list[bytes]]: ...
-    def allreduce(
-        self, reduction: Reduction, source: Operand, target: Operand | None, divisor: int
-    ) -> Request[None]: ...
-    def share(
-        self, outgoing: Operand | None, incoming: Sequence[Operand | None], longest: int
-    ) -> Request[None]: ...
-    def reduce_scatter(
-        self,
-        reduction: Reduction,
-        source: Operand,
-        parts: list[tuple[int, int]],
-        target: Operand,
-        divisor: int,
-    ) -> Request[None]: ...
+
+@final
+class PeerMemory:
+    def __new__(cls, segment: SharedSegment, slab_at: SlabFinder, map_slab: SlabMapper) -> Self: ...
+
+class Action(enum.IntEnum):
+    COPY = 0
+    FOLD = 1
+    SEND = 2
+    RECEIVE = 3
+    SEND_RECORDS = 4
+    RECEIVE_RECORDS = 5
+    WAIT = 6
+    SHOW_RECORD = 7
+    READ_RECORD = 8
+    PUBLISH = 9
+    SYNC = 10
+    MAP_INPUTS = 11
+    EXPOSE = 12
+    PULL = 13
+
+class Space(enum.IntEnum):
+    NOTHING = 0
+    INPUT = 1
+    OUTPUT = 2
+    OUTGOING = 3
+    INCOMING = 4
+    SCRATCH = 5
+    OWN_STAGE = 6
+    STAGE = 7
+    PEER_INPUT = 8
+    RECORD = 9
+
+class When(enum.IntEnum):
+    EVERY = 0
+    FIRST = 1
+    LAST = 2
+
+class Phase(enum.IntEnum):
+    OPENING = 0
+    COPYING = 1
+    MAPPING = 2
+    READING = 3
+    READING_IN_PLACE = 4
 
 class Traffic(enum.IntEnum):
     MESSAGES = 0
@@ -1120,7 +1143,8 @@ class Traffic(enum.IntEnum):
 
 @final
 class Group:
-    segment: SharedSegment | None
+    rank: int
+    size: int
     closed: bool
     next_number: int
     current_number: int
@@ -1140,27 +1164,37 @@ class Group:
     ) -> Request[None]: ...
     def recv(self, traffic: Traffic, source: _Source, tag: int) -> Request[Any]: ...
     def recv_message(self, traffic: Traffic, source: _Source, tag: int) -> Request[Message]: ...
-    def recv_into(
-        self, traffic: Traffic, buffer: _Buffer, source: _Source, tag: int
-    ) -> Request[Status]: ...
     def end_messages_with(self, rank: int, error: BaseException) -> None: ...
     def busy_endpoints(self) -> list[EndpointBase]: ...
-    def pause(self) -> Request[None]: ...
     def start(self, coroutine: Coroutine[Any, Any, _T], name: str) -> Request[_T]: ...
     def idle(self) -> asyncio.Future[None]: ...
     def fail_revoked(self) -> None: ...
     def stop_timer(self) -> None: ...
 
+@final
+class Executor:
+    def __new__(cls, group: Group, planner: Planner) -> Self: ...
+    def settle_in(
+        self, planner: Planner, segment: SharedSegment | None, peers: PeerMemory | None
+    ) -> None: ...
+    def close(self) -> None: ...
+    def running(self) -> tuple[int, bytes] | None: ...
+    def start_part(
+        self,
+        name: str,
+        arguments: Arithmetic | ExchangePlan,
+        root: int = 0,
+        signature: bytes | None = None,
+    ) -> Request[Any]: ...
+
 @disjoint_base
 class CommunicatorBase:
     _engine: Engine
     _group: Group
+    _executor: Executor
     _renumber: Callable[[BaseException], BaseException]
     def _is_usable(self) -> bool: ...
-    # The engine calls these three, and the subclass provides them.
-    @property
-    @type_check_only
-    def _plans(self) -> CollectivePlans: ...
+    # The engine calls these two, and the subclass provides them.
     @type_check_only
     def _detour(self, method: Callable[..., _T], /, *args: object, **kwargs: object) -> _T: ...
     @type_check_only
@@ -1425,6 +1459,160 @@ class CommunicatorBase:
     def allreduce(self, x: _Numbers, op: ReduceOp = "sum", *, out: _Out) -> Request[_Out]: ...
     @overload
     def allreduce(
+        self, x: _Numbers, op: ReduceOp = "sum", *, out: _Buffer | None = None
+    ) -> Request[Any]: ...
+    @overload
+    def reduce(
+        self, x: _Array[_Shape, _Item], root: int = 0, op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[_Array[_Shape, _Item] | None]:
+        """Reduce every rank's `x`, element by element, and give the result to `root` alone.
+
+        The collective starts at the call. Leave `x` and `out` alone until it is done.
+
+        Args:
+            x: An array or a scalar, with the same dtype and size on every rank.
+            root: The rank that gets the result.
+            op: How elements are combined.
+            out: An array of the dtype and size of `x` that takes the result. It may be `x` itself.
+                Ranks other than `root` ignore it.
+
+        Returns:
+            A request. On `root` it gives `out`, or else a new array like `x`, or a scalar for a
+            scalar. On the other ranks it gives None.
+
+        Raises:
+            TypeError: `op` does not apply to the dtype, or `out` has another dtype.
+            ValueError: `root` is not a rank, `op` is unknown, or `out` is read-only, has another
+                size or partly overlaps `x`.
+            StateError: The communicator is not connected, or is closed.
+            MismatchError: At the await, if the ranks' calls differ.
+            PeerFailedError: At the await, if a rank has failed or has closed the communicator.
+            AbortedError: At the await, if the collectives were aborted.
+            TimeoutError: At the await, if the collective has run for `timeout`.
+
+        Cancellation:
+            Cancelling aborts this collective and all later ones, on every rank. The contents of
+            `out` are then unspecified.
+        """
+
+    @overload
+    def reduce(
+        self, x: _Item, root: int = 0, op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[_Item | None]: ...
+    @overload
+    def reduce(
+        self, x: _Number, root: int = 0, op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[_Number | None]: ...
+    @overload
+    def reduce(
+        self, x: Sequence[ArrayLike], root: int = 0, op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[NDArray[Any] | None]: ...
+    @overload
+    def reduce(
+        self, x: _Tensor, root: int = 0, op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[NDArray[Any] | _Tensor | None]: ...
+    @overload
+    def reduce(
+        self, x: _Numbers, root: int = 0, op: ReduceOp = "sum", *, out: _Out
+    ) -> Request[_Out | None]: ...
+    @overload
+    def reduce(
+        self, x: _Numbers, root: int = 0, op: ReduceOp = "sum", *, out: _Buffer | None = None
+    ) -> Request[Any]: ...
+    @overload
+    def reduce_scatter(
+        self, x: _Array[_Shape, _Item], op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[_Array[_Shape, _Item]]:
+        """Reduce every rank's `x`, element by element, and give each rank one part of the result.
+
+        The result is split along axis 0, as `numpy.array_split` would split it. The collective
+        starts at the call. Leave `x` and `out` alone until it is done.
+
+        Args:
+            x: An array with the same dtype, size and number of rows on every rank.
+            op: How elements are combined.
+            out: An array of the dtype and size of this rank's part that takes the result. It may
+                be this rank's part of `x`.
+
+        Returns:
+            A request that gives `out`, or else a new array with this rank's part.
+
+        Raises:
+            TypeError: `op` does not apply to the dtype, or `out` has another dtype.
+            ValueError: `x` is a scalar, `op` is unknown, or `out` is read-only, has another size
+                or overlaps `x` anywhere but exactly at this rank's part.
+            StateError: The communicator is not connected, or is closed.
+            MismatchError: At the await, if the ranks' calls differ.
+            PeerFailedError: At the await, if a rank has failed or has closed the communicator.
+            AbortedError: At the await, if the collectives were aborted.
+            TimeoutError: At the await, if the collective has run for `timeout`.
+
+        Cancellation:
+            Cancelling aborts this collective and all later ones, on every rank. The contents of
+            `out` are then unspecified.
+        """
+
+    @overload
+    def reduce_scatter(
+        self, x: Sequence[ArrayLike], op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[NDArray[Any]]: ...
+    @overload
+    def reduce_scatter(
+        self, x: _Tensor, op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[NDArray[Any] | _Tensor]: ...
+    @overload
+    def reduce_scatter(self, x: _Numbers, op: ReduceOp = "sum", *, out: _Out) -> Request[_Out]: ...
+    @overload
+    def reduce_scatter(
+        self, x: _Numbers, op: ReduceOp = "sum", *, out: _Buffer | None = None
+    ) -> Request[Any]: ...
+    @overload
+    def scan(
+        self, x: _Array[_Shape, _Item], op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[_Array[_Shape, _Item]]:
+        """Reduce the `x` of ranks 0 up to and including this one, element by element.
+
+        The collective starts at the call. Leave `x` and `out` alone until it is done.
+
+        Args:
+            x: An array or a scalar, with the same dtype and size on every rank.
+            op: How elements are combined. `"avg"` divides by the number of ranks included.
+            out: An array of the dtype and size of `x` that takes the result. It may be `x` itself.
+
+        Returns:
+            A request that gives `out`, or else a new array like `x`, or a scalar for a scalar.
+
+        Raises:
+            TypeError: `op` does not apply to the dtype, or `out` has another dtype.
+            ValueError: `op` is unknown, or `out` is read-only, has another size or partly
+                overlaps `x`.
+            StateError: The communicator is not connected, or is closed.
+            MismatchError: At the await, if the ranks' calls differ.
+            PeerFailedError: At the await, if a rank has failed or has closed the communicator.
+            AbortedError: At the await, if the collectives were aborted.
+            TimeoutError: At the await, if the collective has run for `timeout`.
+
+        Cancellation:
+            Cancelling aborts this collective and all later ones, on every rank. The contents of
+            `out` are then unspecified.
+        """
+
+    @overload
+    def scan(self, x: _Item, op: ReduceOp = "sum", *, out: None = None) -> Request[_Item]: ...
+    @overload
+    def scan(self, x: _Number, op: ReduceOp = "sum", *, out: None = None) -> Request[_Number]: ...
+    @overload
+    def scan(
+        self, x: Sequence[ArrayLike], op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[NDArray[Any]]: ...
+    @overload
+    def scan(
+        self, x: _Tensor, op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[NDArray[Any] | _Tensor]: ...
+    @overload
+    def scan(self, x: _Numbers, op: ReduceOp = "sum", *, out: _Out) -> Request[_Out]: ...
+    @overload
+    def scan(
         self, x: _Numbers, op: ReduceOp = "sum", *, out: _Buffer | None = None
     ) -> Request[Any]: ...
     @overload

@@ -15,7 +15,7 @@ cdef class Reduction:
     cdef readonly cnp.dtype dtype
     cdef readonly int type_code
     cdef readonly Py_ssize_t itemsize
-    cdef readonly bint averages
+    cdef readonly bint averages, is_half
     cdef bint divides
 
 

@@ -171,6 +171,7 @@ cdef Reduction _make_reduction(dtype, op, int variant):
     # Going through the scalar type drops the byte order and any metadata.
     reduction.dtype = np.dtype(dtype.type)
     reduction.itemsize = dtype.itemsize
+    reduction.is_half = dtype.name in ("float16", "bfloat16")
     reduction.averages = reduction.op_code == AIO_OP_AVG
     cdef void *kernel = aio_reduce_kernel(variant, reduction.type_code, reduction.op_code)
     if kernel == NULL:

@@ -10,19 +10,15 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Self, Unpack
 
-from aiocomm._fast import ExchangePlan, Request, critical
+from aiocomm._fast import Request, critical
 from aiocomm.address import Address, AddressLike
-from aiocomm.collectives.algorithms.point_to_point import GroupPointToPoint
-from aiocomm.collectives.algorithms.selection import Selector
-from aiocomm.collectives.algorithms.shared_segments import set_up_segments
-from aiocomm.collectives.algorithms.topology import Topology
 from aiocomm.collectives.contexts import Contexts
 from aiocomm.collectives.job import Job
 from aiocomm.collectives.membership import Membership
+from aiocomm.collectives.parts import plan_exchange, share
 from aiocomm.collectives.ranks import check_place
 from aiocomm.collectives.recovery.agreement import CLOSED_WHILE_SHRINKING
 from aiocomm.collectives.recovery.lifelines import lifeline_peers
-from aiocomm.collectives.reductions import Reductions
 from aiocomm.collectives.rendezvous.client import exchange_records
 from aiocomm.collectives.rendezvous.records import (
     AddressRecord,
@@ -30,13 +26,15 @@ from aiocomm.collectives.rendezvous.records import (
     ServerLocator,
     machine_key,
 )
-from aiocomm.collectives.slow_paths import when_usable
+from aiocomm.collectives.shared_segments import set_up_segments
+from aiocomm.collectives.signature import sign
+from aiocomm.collectives.slow_paths import SlowPaths, when_usable
 from aiocomm.core.worker import Endpoint, Worker
 from aiocomm.errors import AbortedError, ConfigError, NotSupportedError, PeerFailedError, StateError
 from aiocomm.keywords import WorkerOptions
 
 
-class Communicator(Reductions):
+class Communicator(SlowPaths):
     """One rank's handle on a group of processes, for collectives and messages among them.
 
     The constructor only checks its arguments. `async with` connects to the other ranks, which may
@@ -191,7 +189,7 @@ class Communicator(Reductions):
         """
         color, key = None if color is None else operator.index(color), operator.index(key)
         # Planning raises for numbers that cannot be sent, and that must happen at the call.
-        self._plan_split([color, key])
+        plan_exchange(self, "allgather", [color, key])
         return self._group.start(self._split(color, key), "split")
 
     @when_usable
@@ -232,7 +230,8 @@ class Communicator(Reductions):
 
     async def _split(self, color: int | None, key: int) -> Communicator | None:
         with Contexts.open(self._job, self._members) as contexts:
-            choices = await self._plans.exchange(self._plan_split([color, key, contexts.first]))
+            signature = sign("split", self._engine.options.reproducible)
+            choices = await share(self, signature, [color, key, contexts.first])
             if color is None:
                 return None
             alike = [rank for rank, choice in enumerate(choices) if choice[0] == color]
@@ -241,10 +240,6 @@ class Communicator(Reductions):
         with self._owning(child):
             await child._connect()
         return child
-
-    def _plan_split(self, choice: list[int | None]) -> ExchangePlan:
-        limit = self._engine.budget.max_message_bytes
-        return ExchangePlan("split", self._rank, self._world_size, limit, choice, 0, None)
 
     async def _shrink(self) -> Communicator:
         agreement = self._membership.agreement
@@ -394,13 +389,7 @@ class Communicator(Reductions):
         self._members = members
         self._group = membership.supervisor.group
         self._renumber = membership.peers.renumber
-        self._topology = Topology(
-            GroupPointToPoint(self._group),
-            self._rank,
-            self._world_size,
-            membership.supervisor.mismatch,
-        )
-        self._plans = Selector(self._topology, self.worker.get_option("reproducible"))
+        self._executor = membership.supervisor.executor
         membership.start()
         self.worker._at_loop_end[self] = functools.partial(self._leave, in_order=False)
 
@@ -419,9 +408,7 @@ class Communicator(Reductions):
             # No rank gets past the next step before all have their lifelines.
             for lifeline in lifelines:
                 await lifeline.wait()
-            await set_up_segments(
-                self._topology, self._group, self._records(), self._plans.sign("connect")
-            )
+            self._membership.supervisor.settle_in(*await set_up_segments(self, self._records()))
 
         return self._group.start(connect(), "connect")
 
@@ -470,6 +457,5 @@ class Communicator(Reductions):
         for child in list(self._pending_children):
             child._leave(in_order=True)
         self._membership.leave(in_order)
-        self._topology.release()
         if self._device_collectives is not None:
             self._device_collectives.close(in_order)

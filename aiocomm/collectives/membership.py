@@ -19,6 +19,7 @@ from aiocomm.collectives.job import Job
 from aiocomm.collectives.peers import Peers
 from aiocomm.collectives.recovery.agreement import Agreement
 from aiocomm.collectives.recovery.revocation import Revocation
+from aiocomm.collectives.signature import SIGNATURE_BYTES
 from aiocomm.collectives.supervisor import Supervisor
 from aiocomm.errors import peer_failure
 
@@ -70,7 +71,7 @@ class Membership:
             how = "went on" if self.agreement.has_gone_on else "left"
             self._control.send(reachable, how, self.rank, self._group.revoked_from, reachable)
         self._control.stop(reachable)
-        self.supervisor.stop_timers()
+        self.supervisor.close()
         self._contexts.close(*Traffic)
         self._job.memberships.remove(self)
         self.agreement.reconsider()
@@ -144,6 +145,8 @@ class Membership:
                 self.supervisor.timeouts.on_question(sender, number)
             case ["entered", int(number), bool(has_entered)]:
                 self.supervisor.timeouts.on_answer(sender, number, has_entered)
+            case ["stalled", int(run), bytes(signature)] if len(signature) == SIGNATURE_BYTES:
+                self.supervisor.stalls.on_neighbours_stall(sender, run, signature)
             case ["shrink", *rest]:
                 self.agreement.on_message(sender, rest)
             case _:

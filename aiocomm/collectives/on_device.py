@@ -27,10 +27,8 @@ from aiocomm._fast import (
 from aiocomm._system.linux.machine import boot_id
 from aiocomm._threads import in_thread
 from aiocomm.arrays import is_on_device
-from aiocomm.collectives.algorithms.reduce_scatter import split_rows
-from aiocomm.collectives.algorithms.selection import Selector
-from aiocomm.collectives.algorithms.signature import sign
-from aiocomm.collectives.algorithms.topology import Topology
+from aiocomm.collectives.parts import plan_exchange, share
+from aiocomm.collectives.signature import sign
 from aiocomm.cuda import nccl
 from aiocomm.cuda.array import DeviceArray, view
 from aiocomm.cuda.staging import Staging, writable_view
@@ -60,10 +58,9 @@ class _Call:
 class DeviceCollectives:
     """One communicator's collectives on device arrays, and its NCCL communicator."""
 
-    def __init__(self, comm: CommunicatorBase, topology: Topology, selector: Selector) -> None:
+    def __init__(self, comm: CommunicatorBase) -> None:
         self._comm = comm
-        self._topology = topology
-        self._selector = selector
+        self._rank, self._size = comm._group.rank, comm._group.size
         self._mode = comm._engine.options.device_p2p
         self._nccl: nccl.Nccl | None = None
         self._obstacle = None if nccl.is_available() else "NCCL is not installed"
@@ -77,8 +74,8 @@ class DeviceCollectives:
         if name in (*_REDUCTIONS, "scan") and not isinstance(op, str):
             raise TypeError(f'op must be a name such as "sum", not {op!r}')
         if name == "broadcast":
-            call.data = None if self._topology.rank != root else out if data is None else data
-        if name in ("reduce", "gather") and self._topology.rank != root:
+            call.data = None if self._rank != root else out if data is None else data
+        if name in ("reduce", "gather") and self._rank != root:
             call.out = None
         if name in _SPLIT_BY_ROWS and isinstance(data, Sequence):
             call.data = list(data)
@@ -91,7 +88,7 @@ class DeviceCollectives:
         if not is_recognised or self._mode == "disabled":
             return self._start_staged(call)
         if op is None:
-            self._plan_exchange(call, _stand_in(call.data), None)
+            plan_exchange(comm, name, _stand_in(call.data), root)
         call.source_is_ready = call.source and call.source.mark()
         signature = sign(name, comm._engine.options.reproducible, root, signed, on_device=True)
         return comm._group.start(self._run(call, signature), name)
@@ -102,8 +99,10 @@ class DeviceCollectives:
         arithmetic = Arithmetic(_stand_in(call.source), call.op)
         like = arithmetic.array
         if call.name == "reduce_scatter":
-            like, _ = split_rows(like, self._topology.rank, self._topology.size)
-        if call.name == "reduce" and self._topology.rank != call.root:
+            if like.ndim == 0:
+                arithmetic.aim_at_part(None, self._rank, self._size)  # This says what is wrong.
+            like = np.array_split(like, self._size)[self._rank]
+        if call.name == "reduce" and self._rank != call.root:
             return arithmetic
         if call.out is None:
             call.out = call.source.empty(like.shape)
@@ -145,7 +144,7 @@ class DeviceCollectives:
         gpu = [boot_id(), nccl.bus_id(array.device)]
         outline = call.target and not call.op and [call.target.nbytes, call.target.dtype.str]
         own = json.dumps([self._objection(call, array), gpu, outline]).encode()
-        votes = list(map(json.loads, await self._topology.check_signatures(signature, own)))
+        votes = list(map(json.loads, await share(self._comm, signature, own)))
         for rank, (objection, _, their_outline) in enumerate(votes):
             if objection:
                 return f"on rank {rank}, {objection}"
@@ -155,7 +154,7 @@ class DeviceCollectives:
         return "two ranks share a GPU" if shares_a_gpu else None
 
     def _objection(self, call: _Call, array: DeviceArray) -> str | None:
-        source, target, size = call.source, call.target, self._topology.size
+        source, target, size = call.source, call.target, self._size
         devices = {each.device for each in (source, target, self._nccl) if each is not None}
         if self._obstacle is not None:
             return self._obstacle
@@ -183,21 +182,19 @@ class DeviceCollectives:
         """Start NCCL if this is its first use. Return why that failed, or None."""
         if self._nccl is not None:
             return None
-        topology, array = self._topology, call.source or call.target
+        array = call.source or call.target
         assert array is not None
-        self._nccl = nccl.Nccl(array.device, topology.rank, topology.size)
+        self._nccl = nccl.Nccl(array.device, self._rank, self._size)
         own, failure = b"", "rank 0 could not make NCCL's id"
         try:
-            own = (
-                await asyncio.wrap_future(in_thread(nccl.unique_id)) if topology.rank == 0 else b""
-            )
+            own = await asyncio.wrap_future(in_thread(nccl.unique_id)) if self._rank == 0 else b""
         except RuntimeError as error:
             failure = str(error)
-        if nccl_id := (await topology.check_signatures(signature, own))[0]:
+        if nccl_id := (await share(self._comm, signature, own))[0]:
             connecting = asyncio.wrap_future(self._nccl.connect(nccl_id))
             await asyncio.wait([connecting])
             failure = repr(connecting.exception()) if connecting.exception() else ""
-        if any(failures := await topology.check_signatures(signature, failure.encode()[:1000])):
+        if any(failures := await share(self._comm, signature, failure.encode()[:1000])):
             self._obstacle = f"NCCL did not start: {max(failures).decode(errors='replace')}"
             log.warning("%s", self._obstacle)
             self._nccl.close(in_order=False)
@@ -225,26 +222,16 @@ class DeviceCollectives:
         staging = Staging(MAX_DEPTH)
         data, out = staging.source(call.source or call.data), staging.target(call.out, call.target)
         await asyncio.wrap_future(staging.filled())
+        arguments: Arithmetic | ExchangePlan
         if call.op is None:
-            return staging.land(await self._selector.exchange(self._plan_exchange(call, data, out)))
-        arithmetic = Arithmetic(data, call.op)
-        like = arithmetic.array
-        if call.name == "reduce_scatter":
-            like, bounds = split_rows(like, self._topology.rank, self._topology.size)
-            steps = self._selector.reduce_scatter(arithmetic, bounds)
-        elif call.name == "reduce":
-            steps = self._selector.reduce(arithmetic, call.root)
+            arguments = plan_exchange(self._comm, call.name, data, call.root, out)
         else:
-            steps = self._selector.allreduce(arithmetic)
-        if out is not None:
-            arithmetic.aim(out, like)
-        return staging.land(await steps)
-
-    def _plan_exchange(self, call: _Call, data: Any, out: Any) -> ExchangePlan:
-        limit = self._comm._engine.budget.max_message_bytes
-        return ExchangePlan(
-            call.name, self._topology.rank, self._topology.size, limit, data, call.root, out
-        )
+            arguments = Arithmetic(data, call.op)
+            if call.name == "reduce_scatter":
+                arguments.aim_at_part(out, self._rank, self._size)
+            elif out is not None:
+                arguments.aim(out, arguments.array)
+        return staging.land(await self._comm._executor.start_part(call.name, arguments, call.root))
 
 
 def _stand_in(data: Any) -> Any:

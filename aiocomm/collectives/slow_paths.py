@@ -11,8 +11,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from aiocomm._fast import CommunicatorBase, Request
-from aiocomm.collectives.algorithms.selection import Selector
-from aiocomm.collectives.algorithms.topology import Topology
 from aiocomm.errors import StateError
 from aiocomm.keywords import ReduceOp
 
@@ -38,8 +36,6 @@ def when_usable(method: _F) -> _F:
 class SlowPaths(CommunicatorBase):
     """The part of `Communicator` on which its fast paths fall back."""
 
-    _plans: Selector  # The engine reads this by name.
-    _topology: Topology
     _device_collectives: DeviceCollectives | None = None
 
     def _detour(self, method: Callable[..., _T], /, *args: object, **kwargs: object) -> _T:
@@ -59,5 +55,5 @@ class SlowPaths(CommunicatorBase):
         from aiocomm.collectives.on_device import DeviceCollectives
 
         if self._device_collectives is None:
-            self._device_collectives = DeviceCollectives(self, self._topology, self._plans)
+            self._device_collectives = DeviceCollectives(self)
         return self._device_collectives.start(name, data, out, op, root)

@@ -8,13 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from aiocomm._fast import Group, Traffic, critical
-from aiocomm.collectives.algorithms import signature
+from aiocomm._fast import Executor, Group, PeerMemory, SharedSegment, Traffic, critical
+from aiocomm.collectives import signature
+from aiocomm.collectives.algorithms.placement import Placement
+from aiocomm.collectives.algorithms.selection import Planner
 from aiocomm.collectives.contexts import Contexts
 from aiocomm.collectives.job import Job
+from aiocomm.collectives.peer_slabs import map_slab, slab_at
 from aiocomm.collectives.peers import Peers
 from aiocomm.collectives.recovery.control import ControlMessages
 from aiocomm.collectives.recovery.revocation import Revocation
+from aiocomm.collectives.recovery.stalls import Stalls
 from aiocomm.collectives.recovery.timeouts import Timeouts
 from aiocomm.core.worker import Endpoint
 from aiocomm.errors import AbortedError, MismatchError
@@ -23,7 +27,7 @@ _LONGEST_REASON = 1000
 
 
 class Supervisor:
-    """Owns the engine's `Group`, which runs the collectives, and decides which of them fail."""
+    """Owns the engine's `Group` and `Executor`, and decides which of their collectives fail."""
 
     def __init__(
         self,
@@ -40,6 +44,19 @@ class Supervisor:
         self.group = Group(engine, self, peers.rank, peers.size, contexts.by_traffic)
         self.control = ControlMessages(engine, self.group, on_control_message)
         self.timeouts = Timeouts(self.group, self.control, peers.others, self.revoke)
+        self._host = [peers.rank]
+        apart = Placement.of(job.records[member].machine for member in peers.members)
+        self.executor = Executor(self.group, self._planner(apart))
+        self.stalls = Stalls(self.group, self.executor, self.control, self.revoke)
+
+    def settle_in(self, placement: Placement, segment: SharedSegment | None) -> None:
+        """From now on, use the segments that the hosts of `placement` have set up."""
+        self._host = next(host for host in placement.hosts if self._peers.rank in host)
+        peer_memory = segment and PeerMemory(segment, slab_at, map_slab)
+        self.executor.settle_in(self._planner(placement), segment, peer_memory)
+
+    def _planner(self, placement: Placement) -> Planner:
+        return Planner(self._peers.rank, placement, self._job.worker._options.reproducible)
 
     def abort(self, what: str, announce: bool = True) -> None:
         """Fail the collective under way and all later ones, because this rank did `what`."""
@@ -61,7 +78,9 @@ class Supervisor:
         self.group.fail_revoked()
         self._retire_if_idle()
 
-    def stop_timers(self) -> None:
+    def close(self) -> None:
+        """Every collective must have ended."""
+        self.executor.close()
         self.group.stop_timer()
         self.timeouts.end_roll_call()
 
@@ -80,9 +99,13 @@ class Supervisor:
     def route(self, rank: int) -> tuple[Endpoint, int]:
         return self._peers.route(rank)
 
-    def mismatch(self, first: tuple[int, bytes], second: tuple[int, bytes]) -> MismatchError:
-        witnesses = signature.RankSignature(*first), signature.RankSignature(*second)
-        return signature.mismatch(self.group.current_number, *witnesses)
+    def mismatch_on_host(self, signatures: list[bytes]) -> MismatchError:
+        first, *others = map(signature.RankSignature, self._host, signatures)
+        other = next(other for other in others if other.signature != first.signature)
+        return signature.mismatch(self.group.current_number, first, other)
+
+    def on_stall(self) -> None:
+        self.stalls.on_stall()
 
     def error_for(self, number: int) -> BaseException:
         assert self._revocation is not None

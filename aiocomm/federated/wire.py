@@ -63,8 +63,7 @@ def destination_in(plan: ExchangePlan, envelopes: list[bytes]) -> Destination:
     """Have `plan` allocate a buffer for each payload that the envelopes describe."""
     if len(envelopes) != len(plan.sources):
         raise ProtocolError(f"{len(envelopes)} payloads came in place of {len(plan.sources)}")
-    plan.allocate_incoming(envelopes)
-    return Destination([target for target in plan.incoming if target is not None], plan.result)
+    return Destination(plan.allocate_incoming(envelopes), plan.result)
 
 
 def destination_for_one(envelopes: list[bytes], limit: int) -> Destination:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from aiocomm import ANY, AbortedError, EndpointClosedError, PeerFailedError, StateError
-from aiocomm.collectives.algorithms import shared_segments
+from aiocomm.collectives import shared_segments
 from aiocomm.transports import UnavailableError
 from tests.collectives.worlds import closing, errors, every_placement, results, world
 from tests.support import turns, until

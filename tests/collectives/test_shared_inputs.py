@@ -80,7 +80,7 @@ async def test_shared_inputs_are_not_staged():
 @one_loop
 async def test_ranks_that_cannot_map_each_others_arrays_stage_them():
     with mock.patch(
-        "aiocomm.collectives.algorithms.peer_slabs.opened_in", side_effect=PermissionError
+        "aiocomm.collectives.peer_slabs.opened_in", side_effect=PermissionError
     ):
         async with world(2) as comms:
             for use in USES:

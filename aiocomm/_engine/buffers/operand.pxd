@@ -18,7 +18,8 @@ cdef class Operand:
     cdef void write(self, size_t offset, const char* source, size_t length, size_t total) noexcept
     cdef void copy_range(self, Operand source, size_t offset, size_t length, size_t total) noexcept
     cpdef int check_unmoved(self) except -1
-    cpdef bint may_overlap(self, Operand written)
+    cdef bint is_same_memory(self, Operand other) noexcept
+    cdef bint may_overlap(self, Operand written) noexcept
     cdef void bounds(self, size_t index, size_t* low, size_t* high) noexcept
 
 

@@ -79,8 +79,10 @@ cdef class Operand:
     cdef inline char* flat(self, size_t offset, size_t length) noexcept:
         """Where these bytes lie, ready for use, or NULL."""
         cdef const char* data = NULL
-        if self.swap or offset < self.head_size:
+        if self.swap:
             return NULL
+        if offset < self.head_size:
+            return self.head + offset if offset + length <= self.head_size else NULL
         if aio_adjacent(&self.body, self.body.offset + offset - self.head_size, &data) < length:
             return NULL
         return <char*>data
@@ -140,7 +142,7 @@ cdef class Operand:
         self.read(0, PyBytes_AS_STRING(data), self.nbytes)
         return data
 
-    def is_same_memory(self, Operand other not None):
+    cdef bint is_same_memory(self, Operand other) noexcept:
         """Whether each byte of the body is at the same address in both. False if unsure."""
         cdef size_t size = self.nbytes - self.head_size
         cdef char* data = self.flat(self.head_size, size)
@@ -149,7 +151,7 @@ cdef class Operand:
             and data != NULL and data == other.flat(self.head_size, size)
         )
 
-    cpdef bint may_overlap(self, Operand written):
+    cdef bint may_overlap(self, Operand written) noexcept:
         """False only if the two share no byte."""
         cdef size_t index, low, high, their_low, their_high
         written.bounds(0, &their_low, &their_high)

@@ -5,11 +5,12 @@ cdef class Arithmetic:
     cdef readonly Operand source, target
     cdef object result_array, out
     cdef bint gives_scalar, gives_python_scalar
+    cdef size_t rows, row_bytes  # if each rank gets a part of the result
 
     cpdef cnp.ndarray check_out(self, out, cnp.ndarray like)
     cpdef aim(self, out, cnp.ndarray like)
+    cpdef aim_at_part(self, out, int rank, int size)
+    cdef inline size_t part(self, size_t rank, size_t size, size_t* start) noexcept
+    cdef inline void sign(self, Signature* signature) noexcept
+    cdef inline bint is_in_place(self) noexcept
     cpdef result(self)
-
-
-cdef void fold_into(Reduction reduction, Operand target, size_t offset, size_t length, char* copy,
-                    const void** inputs, int count, int divisor, char* spare) noexcept

@@ -1,20 +1,6 @@
 # The arguments of a reduction, and applying its kernel to operands of any layout.
 
 
-cdef void fold_into(Reduction reduction, Operand target, size_t offset, size_t length, char* copy,
-                    const void** inputs, int count, int divisor, char* spare) noexcept:
-    """Fold into part of `target`, and into `copy` if given. `spare` is used if both are awkward."""
-    cdef char* data = NULL if target is None else target.flat(offset, length)
-    cdef size_t elements = length // reduction.itemsize
-    if data != NULL:
-        reduction.fold(data, copy, inputs, count, elements, divisor)
-        return
-    data = spare if copy == NULL else copy
-    reduction.fold(data, NULL, inputs, count, elements, divisor)
-    if target is not None:
-        target.write(offset, data, length, 0)
-
-
 def fold(Reduction reduction not None, Operand target not None, list sources, int divisor=1):
     """Reduce `sources`, in order, into `target`, which may be one of them."""
     cdef Operand source
@@ -32,15 +18,18 @@ def fold(Reduction reduction not None, Operand target not None, list sources, in
             blocks.append(new_block(length))
             inputs[index] = (<Block>blocks[-1]).data
             source.read(0, <char*>inputs[index], length)
-    if target.flat(0, length) == NULL:
+    cdef char* result = target.flat(0, length)
+    if result == NULL:
         blocks.append(new_block(length))
-    fold_into(
-        reduction, target, 0, length, NULL, inputs, len(sources), divisor, (<Block>blocks[-1]).data
-    )
+        result = (<Block>blocks[-1]).data
+    reduction.fold(result, NULL, inputs, len(sources), length // reduction.itemsize, divisor)
+    if result != target.flat(0, length):
+        target.write(0, result, length, 0)
 
 
 @cython.final
 @cython.no_gc
+@cython.freelist(4)
 cdef class Arithmetic:
     """The checked arguments of a reduction, and its result."""
 
@@ -83,7 +72,42 @@ cdef class Arithmetic:
         if array is not like and self.source.may_overlap(self.target):
             check_overlap(self.array, like, array)
 
+    cpdef aim_at_part(self, out, int rank, int size):
+        """Like `aim`, when the result is split along axis 0 as `numpy.array_split` would."""
+        cdef size_t start, length, first
+        if cnp.PyArray_NDIM(self.array) == 0:
+            raise ValueError("reduce_scatter splits axis 0, which a scalar does not have")
+        self.rows = cnp.PyArray_DIM(self.array, 0)
+        self.row_bytes = self.source.nbytes // (self.rows or 1)
+        length = self.part(rank, size, &start)
+        if is_writable_array(out) and (
+            cnp.PyArray_DESCR(<cnp.ndarray>out) == cnp.PyArray_DESCR(self.array)
+        ):
+            # Making an array of the part would take longer than a small collective does.
+            self.out, self.target = out, numbers_in(<cnp.ndarray>out)
+            if self.target.nbytes == length and not self.source.may_overlap(self.target):
+                return check_can_hold(&self.target.span)
+        first = rank * (self.rows // size) + min(<size_t>rank, self.rows % size)
+        self.aim(out, self.array[first:first + self.rows // size + (<size_t>rank < self.rows % size)])
+
+    cdef inline size_t part(self, size_t rank, size_t size, size_t* start) noexcept:
+        """The length of the input's part for `rank`, in bytes, and where it starts."""
+        cdef size_t each = self.rows // size, extra = self.rows % size
+        start[0] = (rank * each + min(rank, extra)) * self.row_bytes
+        return (each + (rank < extra)) * self.row_bytes
+
+    cdef inline void sign(self, Signature* signature) noexcept:
+        signature.op = self.reduction.op_code
+        signature.type = self.reduction.type_code
+        signature.count = self.source.nbytes // self.reduction.itemsize
+        signature.rows = self.rows
+
+    cdef inline bint is_in_place(self) noexcept:
+        return self.target is not None and self.source.may_overlap(self.target)
+
     cpdef result(self):
+        if self.target is None:
+            return None
         if self.out is not None:
             self.target.check_unmoved()
             return self.out

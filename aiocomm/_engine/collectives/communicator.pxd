@@ -1,8 +1,10 @@
 cdef class CommunicatorBase:
     cdef public Engine _engine
     cdef public Group _group
+    cdef public Executor _executor
     cdef public object _renumber  # puts this communicator's ranks into an error about the job's
 
     cdef inline bint usable(self) noexcept
     cdef inline Request renumbered(self, Request request)
-    cdef Request exchange(self, uint8_t kind, data, root, out)
+    cdef inline Request combine(self, int kind, x, op, int root, out)
+    cdef inline Request exchange(self, int kind, data, root, out)

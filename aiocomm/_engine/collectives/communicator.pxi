@@ -1,7 +1,4 @@
 # The compiled base of Communicator. Its methods are documented in aiocomm/_fast.pyi.
-#
-# If every rank is on one shared segment, a collective runs there with no coroutine. Otherwise
-# `_plans`, in aiocomm/collectives/algorithms/selection.py, picks its algorithm.
 
 
 cdef class CommunicatorBase:
@@ -54,22 +51,35 @@ cdef class CommunicatorBase:
     def allreduce(self, x, op="sum", *, out=None):
         if not self.usable():
             return self._detour(self.allreduce, x, op, out=out)
+        return self.combine(KIND_ALLREDUCE, x, op, 0, out)
+
+    def reduce(self, x, root=0, op="sum", *, out=None):
+        if not self.usable():
+            return self._detour(self.reduce, x, root, op, out=out)
+        return self.combine(KIND_REDUCE, x, op, self._group.check_rank(root, "root"), out)
+
+    def reduce_scatter(self, x, op="sum", *, out=None):
+        if not self.usable():
+            return self._detour(self.reduce_scatter, x, op, out=out)
+        return self.combine(KIND_REDUCE_SCATTER, x, op, 0, out)
+
+    def scan(self, x, op="sum", *, out=None):
+        if not self.usable():
+            return self._detour(self.scan, x, op, out=out)
+        return self.combine(KIND_SCAN, x, op, 0, out)
+
+    cdef inline Request combine(self, int kind, x, op, int root, out):
         cdef Group group = self._group
         cdef Arithmetic arithmetic
         try:
             arithmetic = Arithmetic.__new__(Arithmetic, x, op)
-            arithmetic.aim(out, arithmetic.array)
+            if kind == KIND_REDUCE_SCATTER:
+                arithmetic.aim_at_part(out, group.rank, group.size)
+            elif kind != KIND_REDUCE or group.rank == root:
+                arithmetic.aim(out, arithmetic.array)
         except DeviceArrayError:
-            return self._on_device("allreduce", x, out, op, 0)
-        cdef Reduction reduction = arithmetic.reduction
-        if group.segment is None:
-            return group.start(self._plans.allreduce(arithmetic), "allreduce")
-        cdef SegmentAllreduce operation = new_segment_allreduce(
-            group.segment, group.segment.peers, reduction, arithmetic.source, arithmetic.target,
-            group.size if reduction.averages else 1,
-        )
-        operation.make_whole_collective(arithmetic)
-        return group.segment.start_collective(operation, KIND_ALLREDUCE)
+            return self._on_device(COLLECTIVES[kind], x, out, op, root)
+        return self._executor.start_collective(kind, root, arithmetic, None)
 
     def broadcast(self, data=None, root=0, *, out=None):
         if not self.usable():
@@ -96,23 +106,18 @@ cdef class CommunicatorBase:
             return self._detour(self.alltoall, items, out=out)
         return self.exchange(KIND_ALLTOALL, items, 0, out)
 
-    cdef Request exchange(self, uint8_t kind, data, root, out):
+    cdef inline Request exchange(self, int kind, data, root, out):
         cdef Group group = self._group
         cdef int root_rank = group.check_rank(root, "root")
         cdef uint64_t limit = group.engine.budget.max_message_bytes
         cdef ExchangePlan plan
-        cdef str name = COLLECTIVES[kind]
         try:
-            plan = ExchangePlan(name, group.rank, group.size, limit, data, root_rank, out)
+            plan = new_exchange_plan(kind, group.rank, group.size, limit, data, root_rank, out)
         except DeviceArrayError:
-            return self._on_device(name, data, out, None, root_rank)
-        if group.segment is None:
-            return group.start(self._plans.exchange(plan), plan.name)
-        return group.segment.start_collective(new_segment_exchange(plan), kind)
+            return self._on_device(COLLECTIVES[kind], data, out, None, root_rank)
+        return self._executor.start_collective(kind, root_rank, None, plan)
 
     def barrier(self):
         if not self.usable():
             return self._detour(self.barrier)
-        if self._group.segment is None:
-            return self._group.start(self._plans.barrier(), "barrier")
-        return self._group.segment.start_collective(new_segment_barrier(), KIND_BARRIER)
+        return self._executor.start_collective(KIND_BARRIER, 0, None, None)

@@ -18,7 +18,6 @@ cdef class Group(Sequencer):
     cdef readonly tuple contexts  # by Traffic
     cdef list routes
     cdef dict departures
-    cdef public SharedSegment segment  # only if it has every rank
     cdef public bint closed
 
     cpdef int check_rank(self, rank, str role) except -1

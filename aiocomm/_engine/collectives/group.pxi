@@ -17,6 +17,10 @@ cdef class Group(Sequencer):
         self.departures = {}
 
     cpdef int check_rank(self, rank, str role) except -1:
+        cdef int overflow = 0
+        cdef long plain = PyLong_AsLongAndOverflow(rank, &overflow) if type(rank) is int else -1
+        if 0 <= plain < self.size:
+            return plain
         try:
             index = PyNumber_Index(rank)
         except TypeError:
@@ -69,9 +73,6 @@ cdef class Group(Sequencer):
     def recv(self, Traffic traffic, source, tag):
         return self.receive(traffic, RETURN_DATA, None, source, tag, None)
 
-    def recv_into(self, Traffic traffic, buffer, source, tag):
-        return self.receive(traffic, FILL_BUFFER, buffer, source, tag, None)
-
     @critical
     def end_messages_with(self, int rank, error):
         """No more messages go to or come from `rank`. Those that have come can still be read."""
@@ -89,7 +90,3 @@ cdef class Group(Sequencer):
                 for send in route.channel.sender.queued_sends()
             ])
         ]
-
-    def pause(self):
-        """A finished request. Awaiting it lets other tasks run, if their time has come."""
-        return new_request(self.engine, None)

@@ -6,8 +6,10 @@ cdef struct CollectiveEnvelope:
 
 @cython.final
 cdef class CollectivePayload:
-    cdef readonly bytes envelope
+    cdef CollectiveEnvelope header
     cdef readonly Operand contents
+
+    cdef int copy_contents(self) except -1
 
 
 @cython.final
@@ -16,9 +18,16 @@ cdef class Landing:
     cdef bytes meta
     cdef object storage
     cdef size_t late_swap
-    cdef readonly Operand contents
-    cdef readonly size_t body_size
+    cdef Operand contents
 
     cdef Operand allocate(self)
     cdef Operand fit(self, Operand out, size_t offset)
     cdef object result(self)
+
+
+cdef size_t carried_bytes(const CollectiveEnvelope* envelope, size_t riding_bytes) noexcept
+cdef bint is_plainly_like(const Layout* theirs, const Layout* ours) noexcept
+cdef CollectivePayload payload_of_bytes(Operand contents, uint16_t format, uint64_t limit)
+cdef CollectivePayload new_payload(data, uint64_t limit)
+cdef Landing new_landing(const CollectiveEnvelope* envelope, uint64_t limit, Operand out,
+                         size_t offset)

@@ -90,7 +90,7 @@ cdef object apart_from(data, out):
     try:
         owner = acquire(data, &span, &layout, False)
         if owner is None:
-            sent = CollectivePayload(data, UINT64_MAX).contents
+            sent = new_payload(data, UINT64_MAX).contents
         else:
             sent = Operand(owner, False)
         if not sent.may_overlap(Operand(out)):

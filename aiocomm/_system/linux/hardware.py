@@ -21,6 +21,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def usable_core_mask() -> bytes:
+    """Return a bit for each core on which this process is allowed to run, the lowest first."""
+    cores = os.sched_getaffinity(0)
+    return sum(1 << core for core in cores).to_bytes(max(cores) // 8 + 1, "little")
+
+
 def physical_cores() -> int:
     """Like `usable_cores`, but count the hardware threads of one core only once."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

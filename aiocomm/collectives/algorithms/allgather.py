@@ -1,18 +1,44 @@
-"""Allgather, which is also the second half of a large allreduce."""
+"""Allgather, which is also the second half of a large allreduce.
+
+In each algorithm, rank r starts with `blocks[r]`, and ends with all of them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from aiocomm._fast import (
-    Operand,
-)
-from aiocomm.collectives.algorithms.subgroup import Subgroup
+from aiocomm.collectives.algorithms.regions import Region
+from aiocomm.collectives.algorithms.team import Team
 
 
-async def ring_allgather(ring: Subgroup, blocks: Sequence[Operand]) -> None:
+def direct_allgather(team: Team, blocks: Sequence[Region]) -> None:
+    """Send this rank's block straight to every other, in one round."""
+    for other in team.others:
+        team.send([blocks[team.rank]], other)
+    for other in reversed(team.others):
+        team.recv([blocks[other]], other)
+    team.plan.wait()
+
+
+def doubling_allgather(team: Team, blocks: Sequence[Region]) -> None:
+    """Bruck's algorithm: in each round, fetch about as many blocks as this rank already has."""
+    blocks = team.from_own(blocks)
+    for held, count in reversed(halvings(team.size)):
+        team.exchange(
+            blocks[:count], team.rank - held, blocks[held : held + count], team.rank + held
+        )
+
+
+def ring_allgather(ring: Team, blocks: Sequence[Region]) -> None:
     """Pass blocks round the ring until every rank holds them all."""
+    blocks = ring.from_own(blocks)
     for step in range(ring.size - 1):
-        outgoing = (ring.rank - step) % ring.size
-        incoming = (outgoing - 1) % ring.size
-        await ring.exchange(blocks[outgoing], ring.next, blocks[incoming], ring.previous)
+        ring.exchange([blocks[-step]], ring.rank + 1, [blocks[-step - 1]], ring.rank - 1)
+
+
+def halvings(size: int) -> list[tuple[int, int]]:
+    """Halve `size` until 1 is left. Gives the larger and the smaller half of each step."""
+    if size == 1:
+        return []
+    larger = (size + 1) // 2
+    return [(larger, size - larger), *halvings(larger)]

@@ -1,73 +1,109 @@
-"""Allreduce and reduce of large data.
+"""Allreduce. Each algorithm reduces all ranks' `source` into every rank's `target`.
 
-Each algorithm divides its result by `divisor`, which is 1 unless the op is an average.
+All ranks get the same bits, since they all add in the same order or copy one rank's result.
 """
 
 from __future__ import annotations
 
-from aiocomm._fast import Operand, SharedSegment
-from aiocomm._kernels.reduce import Reduction
-from aiocomm.collectives.algorithms.allgather import ring_allgather
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from aiocomm.collectives.algorithms.allgather import direct_allgather, doubling_allgather
+from aiocomm.collectives.algorithms.host import Host
+from aiocomm.collectives.algorithms.plan import Plan
 from aiocomm.collectives.algorithms.reduce_scatter import (
-    SLICE_BYTES,
-    ReduceScatter,
-    block_size,
-    ring_reduce_scatter,
+    deal,
+    direct_reduce_scatter,
+    halving_reduce_scatter,
 )
-from aiocomm.collectives.algorithms.subgroup import Subgroup
+from aiocomm.collectives.algorithms.regions import Region
+from aiocomm.collectives.algorithms.team import Team
+from aiocomm.collectives.algorithms.trees import WIDE, k_nomial_tree, tree_broadcast, tree_reduce
+
+Allreduce: TypeAlias = Callable[[Team, Region, Region, int], None]
 
 
-async def sliced_allreduce(
-    group: Subgroup,
-    reduce_scatter: ReduceScatter,
-    reduction: Reduction,
-    source: Operand,
-    target: Operand | None,
-    divisor: int,
-) -> None:
-    """Run `reduce_scatter` and then a ring allgather on each slice.
-
-    A rank that does not want the result passes no `target`, but still forwards its share.
-    """
-    size = block_size(group) * group.size
-    for offset in range(0, source.nbytes, size):
-        own = source.part(offset, size)
-        total = group.scratch("total", own.nbytes) if target is None else target.part(offset, size)
-        blocks, sums = _cut(own, group.size, reduction), _cut(total, group.size, reduction)
-        await reduce_scatter(group, reduction, blocks, sums[group.rank], divisor)
-        await group.pause()
-        await ring_allgather(group, sums)
+def exchange_allreduce(team: Team, source: Region, target: Region, divisor: int) -> None:
+    """Every rank sends all of its data to every other, and adds in rank order."""
+    team.plan.fold(target, deal(team, [source] * team.size), divisor)
 
 
-async def two_level_allreduce(
-    segment: SharedSegment | None,
-    leaders: Subgroup | None,
-    reduction: Reduction,
-    source: Operand,
-    target: Operand | None,
-    divisor: int,
-) -> None:
-    """Reduce within each host, then round a ring of the hosts' leaders, and share the result.
+def tree_allreduce(team: Team, source: Region, target: Region, divisor: int) -> None:
+    """Reduce up a tree, and broadcast down it. No algorithm has fewer messages."""
+    tree = k_nomial_tree(team.members, team.plan.rank, WIDE)
+    tree_reduce(team.plan, tree, source, target, divisor)
+    tree_broadcast(team.plan, tree, target)
 
-    `segment` is None if this rank is alone on its host, and `leaders` if it is not a leader.
-    """
-    for offset in range(0, source.nbytes, SLICE_BYTES):
-        own = source.part(offset, SLICE_BYTES)
-        result = None if target is None else target.part(offset, SLICE_BYTES)
-        if leaders is None:
-            assert segment is not None
-            await segment.allreduce(reduction, own, None, 1)
-            await segment.share(None, [result] + [None] * (segment.size - 1), own.nbytes)
-        elif segment is None:
-            await sliced_allreduce(leaders, ring_reduce_scatter, reduction, own, result, divisor)
+
+def doubling_allreduce(team: Team, source: Region, target: Region, divisor: int) -> None:
+    """Recursive doubling: in round k, swap sums with the rank whose number differs in bit k."""
+    plan, core = team.plan, 1 << (team.size.bit_length() - 1)
+    if team.rank >= core:
+        # The ranks beyond the largest power of two each let a lower rank act for them.
+        team.exchange([source], team.rank - core, [target], team.rank - core)
+        return
+    total, theirs = plan.scratch(source), plan.scratch(source)
+    extra = team.rank + core
+    if extra < team.size:
+        team.exchange([], extra, [theirs], extra)
+        plan.fold(total, [source, theirs])
+        source = total
+    for bit in range(core.bit_length() - 1):
+        partner = team.rank ^ (1 << bit)
+        team.exchange([source], partner, [theirs], partner)
+        pair = [source, theirs] if team.rank < partner else [theirs, source]
+        if 2 << bit == core:
+            plan.fold(target, pair, divisor)
         else:
-            total = result or leaders.scratch("host total", own.nbytes)
-            await segment.allreduce(reduction, own, total, 1)
-            await sliced_allreduce(leaders, ring_reduce_scatter, reduction, total, total, divisor)
-            await segment.share(total, [None] * segment.size, own.nbytes)
+            plan.fold(total, pair)
+        source = total
+    if extra < team.size:
+        team.exchange([target], extra, [], extra)
 
 
-def _cut(operand: Operand, count: int, reduction: Reduction) -> list[Operand]:
-    """Cut `operand` into `count` blocks of whole elements. The last ones may be short or empty."""
-    size = -(-operand.nbytes // (count * reduction.itemsize)) * reduction.itemsize
-    return [operand.part(index * size, size) for index in range(count)]
+def direct_allreduce(team: Team, source: Region, target: Region, divisor: int) -> None:
+    """Each rank reduces one block in rank order, and sends the result to all."""
+    sums = target.cut(team.size)
+    direct_reduce_scatter(team, source.cut(team.size), sums[team.rank], divisor)
+    direct_allgather(team, sums)
+
+
+def halving_allreduce(team: Team, source: Region, target: Region, divisor: int) -> None:
+    """Rabenseifner's algorithm: reduce-scatter by halving, and then allgather by doubling."""
+    sums = target.cut(team.size)
+    halving_reduce_scatter(team, source.cut(team.size), sums[team.rank], divisor)
+    doubling_allgather(team, sums)
+
+
+def two_level_allreduce(
+    plan: Plan,
+    hosts: Sequence[Sequence[int]],
+    rails: int,
+    across: Allreduce,
+    source: Region,
+    target: Region,
+) -> None:
+    """Reduce within each host, then `across` the hosts, and share the result within each host.
+
+    The data is cut into `rails` blocks. The nth ranks of all hosts form a *rail*, which carries the
+    nth block, so several cores and connections of each host share the work.
+    """
+    host = Host(plan, next(members for members in hosts if plan.rank in members))
+    blocks, sums = source.cut(rails, len(hosts)), target.cut(rails, len(hosts))
+    divisor = sum(map(len, hosts))
+    rail = [members[host.rank % rails] for members in hosts]
+    if host.size == 1:
+        across(Team(plan, rail), blocks[0], sums[0], divisor)
+        return
+    dealt = host.deal(dict(enumerate(blocks)))
+    if host.rank < rails:
+        total = plan.scratch(blocks[host.rank])
+        plan.fold(total, dealt)
+        across(Team(plan, rail), total, sums[host.rank], divisor)
+        plan.copy(host.stage(total), sums[host.rank])
+    else:
+        # This rank must lag as far as the rails do, to meet them at the same step of the segment.
+        stand_in = Plan(rail[0])
+        across(Team(stand_in, rail), blocks[0], sums[0], divisor)
+        plan.rounds += stand_in.rounds
+    host.collect(dict(enumerate(sums)))

@@ -1,100 +1,72 @@
 """Reduce-scatter, which is also the first half of a large allreduce.
 
-Each algorithm divides its result by `divisor`, which is 1 unless the op is an average.
+Each algorithm reduces all ranks' `blocks[r]` into the `target` of rank r.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
 
-from numpy.typing import NDArray
-
-from aiocomm._fast import Operand, fold
-from aiocomm._kernels.reduce import Reduction
-from aiocomm.collectives.algorithms.subgroup import Subgroup
-
-ReduceScatter: TypeAlias = Callable[
-    [Subgroup, Reduction, Sequence[Operand], Operand, int], Awaitable[None]
-]
-"""An algorithm that reduces all ranks' `blocks[r]` into the target of rank r."""
-
-# A large reduction works on one slice of its data at a time, which bounds its working memory.
-# Each rank reduces one block of the slice.
-SLICE_BYTES = 8 << 20
-_LARGEST_BLOCK_BYTES = 512 << 10
-_SMALLEST_BLOCK_BYTES = 32 << 10
+from aiocomm._fast import Space
+from aiocomm.collectives.algorithms.allgather import halvings
+from aiocomm.collectives.algorithms.regions import Region, joined
+from aiocomm.collectives.algorithms.team import Team
 
 
-async def ring_reduce_scatter(
-    ring: Subgroup, reduction: Reduction, blocks: Sequence[Operand], target: Operand, divisor: int
-) -> None:
-    """Pass partial sums round the ring, until rank r has reduced all ranks' `blocks[r]`."""
-    partial = blocks[ring.previous]
-    if ring.size == 1:
-        fold(reduction, target, [partial], divisor)
-    for step in range(1, ring.size):
-        own = blocks[(ring.previous - step) % ring.size]
-        incoming = ring.scratch("partial sum in", own.nbytes)
-        await ring.exchange(partial, ring.next, incoming, ring.previous)
-        if step == ring.size - 1:
-            fold(reduction, target, [incoming, own], divisor)
-        else:
-            partial = ring.scratch("partial sum out", own.nbytes)
-            fold(reduction, partial, [incoming, own])
-
-
-async def direct_reduce_scatter(
-    group: Subgroup, reduction: Reduction, blocks: Sequence[Operand], target: Operand, divisor: int
+def direct_reduce_scatter(
+    team: Team, blocks: Sequence[Region], target: Region, divisor: int
 ) -> None:
     """Send `blocks[r]` straight to rank r, which reduces them all at once, in rank order."""
-    size = target.nbytes
-    area = group.scratch("contributions", size * group.size)
-    contributions = [area.part(rank * size, size) for rank in range(group.size)]
-    contributions[group.rank] = blocks[group.rank]
-    for step in range(1, group.size):
-        dest, source = (group.rank + step) % group.size, (group.rank - step) % group.size
-        await group.exchange(blocks[dest], dest, contributions[source], source)
-    fold(reduction, target, contributions, divisor)
+    team.plan.fold(target, deal(team, blocks), divisor)
 
 
-async def sliced_reduce_scatter(
-    group: Subgroup,
-    reduce_scatter: ReduceScatter,
-    reduction: Reduction,
-    parts: Sequence[Operand],
-    target: Operand,
-    divisor: int,
+def deal(team: Team, blocks: Sequence[Region]) -> list[Region]:
+    """Send `blocks[r]` to rank r, and return what each rank has for this one."""
+    dealt = [blocks[team.rank]] * team.size
+    for other in team.others:
+        team.send([blocks[other]], other)
+    for other in reversed(team.others):
+        dealt[other] = team.plan.scratch(blocks[team.rank])
+        team.recv([dealt[other]], other)
+    team.plan.wait()
+    return dealt
+
+
+def halving_reduce_scatter(
+    team: Team, blocks: Sequence[Region], target: Region, divisor: int
 ) -> None:
-    """Run `reduce_scatter` on one block of each part at a time.
+    """In each round, hand the far half of this rank's sums to the rank that they start at.
 
-    `parts` is indexed by rank in the communicator, and its first part is the longest.
+    This is recursive halving on a ring, which works for any number of ranks.
     """
-    size = block_size(group)
-    for offset in range(0, parts[0].nbytes, size):
-        blocks = [parts[member].part(offset, size) for member in group.members]
-        await reduce_scatter(group, reduction, blocks, target.part(offset, size), divisor)
-        await group.pause()
+    plan, sums = team.plan, team.from_own(blocks)
+    for kept, count in halvings(team.size):
+        theirs = plan.scratch_for_each(sums[:count])
+        team.exchange(sums[kept:], team.rank + kept, theirs, team.rank - kept)
+        ours = sums[:kept]
+        if kept == 1:
+            plan.fold(target, [*ours, *theirs], divisor)
+            return
+        # The first round must leave the input as it is.
+        sums = plan.scratch_for_each(ours) if len(sums) == team.size else ours
+        for total, *inputs in zip(
+            *(joined(each[:count]) for each in (sums, ours, theirs)), strict=True
+        ):
+            plan.fold(total, inputs)
+        if count < kept and sums is not ours:
+            plan.copy(sums[count], ours[count])
 
 
-def split_rows(
-    array: NDArray[Any], rank: int, size: int
-) -> tuple[NDArray[Any], list[tuple[int, int]]]:
-    """Split axis 0 among `size` ranks, as `numpy.array_split` does.
-
-    Returns the part of `rank`, and the offset and the size in bytes of every rank's part.
-    """
-    if array.ndim == 0:
-        raise ValueError("reduce_scatter splits axis 0, which a scalar does not have")
-    each, extra = divmod(len(array), size)
-    edges = [member * each + min(member, extra) for member in range(size + 1)]
-    row = array.nbytes // (len(array) or 1)
-    bounds = [(start * row, (end - start) * row) for start, end in itertools.pairwise(edges)]
-    return array[edges[rank] : edges[rank + 1]], bounds
-
-
-def block_size(group: Subgroup) -> int:
-    """Return the bytes that each rank reduces at a time, which are whole cache lines."""
-    share = SLICE_BYTES // group.size // 64 * 64
-    return max(_SMALLEST_BLOCK_BYTES, min(_LARGEST_BLOCK_BYTES, share))
+def ring_reduce_scatter(ring: Team, blocks: Sequence[Region], target: Region, divisor: int) -> None:
+    """Pass partial sums round the ring. Each rank adds its own block to the sum that comes by."""
+    plan, blocks = ring.plan, ring.from_own(blocks)
+    places = [plan.scratch(blocks[0]).place for _ in range(2)]
+    partial = blocks[-1]
+    for step in range(2, ring.size + 1):
+        own = blocks[-step]
+        theirs = own.kept_in(Space.SCRATCH, place=places[step % 2])
+        ring.exchange([partial], ring.rank + 1, [theirs], ring.rank - 1)
+        partial = theirs
+        if step < ring.size:
+            plan.fold(partial, [theirs, own])
+    plan.fold(target, [partial, blocks[0]], divisor)

@@ -1,31 +1,39 @@
-"""Inclusive scan down a pipelined chain. It divides its result by `divisor`, for an average."""
+"""Inclusive scan of large data. For an average, rank r divides by r + 1."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from aiocomm._fast import Operand, fold
-from aiocomm._kernels.reduce import Reduction, find_reduction
-from aiocomm.collectives.algorithms.half_precision import converted, is_half
-from aiocomm.collectives.algorithms.subgroup import CHUNK_BYTES, Subgroup
+from aiocomm.collectives.algorithms.reduce_scatter import deal
+from aiocomm.collectives.algorithms.regions import INPUT, OUTPUT
+from aiocomm.collectives.algorithms.team import Team
 
 
-async def chain_scan(
-    chain: Subgroup, reduction: Reduction, source: Operand, target: Operand, divisor: int
-) -> None:
-    """Each rank adds its chunk to the prefix that comes down the chain, and passes it on."""
-    # Half types travel as float32, so that each result is rounded once.
-    wide = find_reduction(np.float32, reduction.op) if is_half(reduction) else reduction
-    for offset in range(0, source.nbytes, CHUNK_BYTES):
-        own = converted(source.part(offset, CHUNK_BYTES), reduction, wide)
-        prefix = chain.scratch("prefix", own.nbytes)
-        if chain.rank == 0:
-            fold(wide, prefix, [own])
-        else:
-            await chain.exchange(None, 0, prefix, chain.previous)
-            fold(wide, prefix, [prefix, own])
-        if chain.rank < chain.size - 1:
-            await chain.exchange(prefix, chain.next, None, 0)
-        if divisor > 1:
-            fold(wide, prefix, [prefix], divisor)
-        await chain.copy(target.part(offset, CHUNK_BYTES), converted(prefix, wide, reduction))
+def chain_scan(chain: Team) -> None:
+    """Each rank adds its input to the prefix that comes down the chain, and passes it on."""
+    plan, inputs = chain.plan, [INPUT]
+    if chain.rank > 0:
+        inputs.insert(0, plan.scratch(INPUT))
+        chain.exchange([], 0, inputs[:1], chain.rank - 1)
+    if chain.rank < chain.size - 1:
+        if chain.rank > 0:
+            plan.fold(inputs[0], inputs)
+        inputs = inputs[:1]
+        chain.exchange(inputs, chain.rank + 1, [], 0)
+    plan.fold(OUTPUT, inputs, chain.rank + 1)
+
+
+def transposed_scan(team: Team) -> None:
+    """Each rank works out all the prefixes of one block, and sends each to its rank.
+
+    No partial sum is added to again, so half types are rounded once.
+    """
+    plan, results = team.plan, OUTPUT.cut(team.size)
+    inputs = deal(team, INPUT.cut(team.size))
+    for other in team.others:
+        prefix = plan.scratch(results[team.rank])
+        plan.fold(prefix, inputs[: other + 1], other + 1)
+        team.send([prefix], other)
+    # This comes last, because in place it overwrites one of the inputs.
+    plan.fold(results[team.rank], inputs[: team.rank + 1], team.rank + 1)
+    for other in reversed(team.others):
+        team.recv([results[other]], other)
+    plan.wait()

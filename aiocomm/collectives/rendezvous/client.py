@@ -13,7 +13,12 @@ from typing import Any
 from aiocomm._text import quote_reason
 from aiocomm.address import Address, split_host_port
 from aiocomm.collectives.rendezvous.hosting import serving_as_rank
-from aiocomm.collectives.rendezvous.records import RECORDS_OUTCOME, AddressRecord, ServerInfo
+from aiocomm.collectives.rendezvous.records import (
+    RECORDS_OUTCOME,
+    AddressRecord,
+    ServerInfo,
+    version_conflict,
+)
 from aiocomm.collectives.rendezvous.security import (
     is_wildcard,
     may_leave_loopback,
@@ -111,6 +116,8 @@ def _resolve_wildcard(record: AddressRecord, server: ServerInfo) -> AddressRecor
 def _read_outcome(outcome: Any, world_size: int) -> list[AddressRecord]:
     match outcome:
         case [str(kind), list(records)] if kind == RECORDS_OUTCOME and len(records) == world_size:
+            if conflict := version_conflict(dict(enumerate(records))):  # An older server does not.
+                raise ConfigError(conflict)
             return [_read_record(record) for record in records]
         case ["config", str(text)]:
             raise ConfigError(quote_reason(text))
@@ -123,6 +130,6 @@ def _read_outcome(outcome: Any, world_size: int) -> list[AddressRecord]:
 
 def _read_record(record: Any) -> AddressRecord:
     match record:
-        case [str(address), str(machine), bool(shares_memory), int(first_context)]:
+        case [str(address), str(machine), bool(shares_memory), int(first_context), int()]:
             return AddressRecord(address, machine, shares_memory, first_context)
     raise ProtocolError("a rank sent an address record that cannot be read")

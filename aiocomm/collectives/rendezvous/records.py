@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from aiocomm._system.linux import machine
 from aiocomm._text import clean
 from aiocomm.address import Address
+from aiocomm.collectives.ranks import list_ranks
 from aiocomm.config import Options
 from aiocomm.errors import ConfigError
 
 RECORDS_OUTCOME = "cards"
 """The word that starts the server's answer when it holds the records. The wire format fixes it."""
+
+COLLECTIVES_VERSION = 2
+"""Ranks with the same version choose the same algorithms, and so can run collectives together."""
 
 
 class AddressRecord(NamedTuple):
@@ -27,6 +31,27 @@ class AddressRecord(NamedTuple):
     shares_memory: bool
     first_context: int
     """The number of the first of the contexts in which the rank receives."""
+    version: int = COLLECTIVES_VERSION
+
+
+def version_conflict(records: Mapping[int, Any]) -> str | None:
+    """Say why the ranks with these records, as they travel, cannot be one job. None if they can."""
+    versions = {rank: _version_in(record) for rank, record in sorted(records.items())}
+    newest = max(versions, key=versions.__getitem__)
+    older = [rank for rank, version in versions.items() if version != versions[newest]]
+    if not older:
+        return None
+    return (
+        f"the ranks run different releases of aiocomm: that of {list_ranks(older)} is older than "
+        f"that of rank {newest}. Install the same release for every rank of a job"
+    )
+
+
+def _version_in(record: Any) -> int:
+    match record:
+        case [_, _, _, _, int(version), *_]:
+            return version
+    return 1
 
 
 @dataclass(frozen=True, repr=False)

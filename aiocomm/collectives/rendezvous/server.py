@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from aiocomm._system.cpython.loop_closing import Event
 from aiocomm.collectives.ranks import MAX_WORLD_SIZE, list_ranks
-from aiocomm.collectives.rendezvous.records import RECORDS_OUTCOME
+from aiocomm.collectives.rendezvous.records import RECORDS_OUTCOME, version_conflict
 from aiocomm.core.worker import Endpoint, Worker
 from aiocomm.keywords import WorkerOptions
 from aiocomm.tls import TLS
@@ -73,7 +73,11 @@ class _Rendezvous:
         else:
             self.world_size = world_size
             self.records[rank] = record
-            if len(self.records) == world_size and not self.outcome.done():
+            if len(self.records) < world_size or self.outcome.done():
+                return
+            if conflict := version_conflict(self.records):
+                self.conclude("config", conflict)
+            else:
                 self.has_succeeded = True
                 self.conclude(
                     RECORDS_OUTCOME, [self.records[member] for member in range(world_size)]

@@ -9,8 +9,9 @@ from aiocomm._fast import COLLECTIVES, Arithmetic
 from aiocomm._kernels.reduce import REDUCTION_OPS, REDUCTION_TYPES
 from aiocomm.errors import MismatchError
 
-# This is the layout of the engine's `aio_signature`.
+# This is the layout of the engine's `Signature`.
 _LAYOUT = struct.Struct("<BBBBIQQ")
+SIGNATURE_BYTES = _LAYOUT.size
 _KINDS = {name: code for code, name in enumerate(COLLECTIVES)}
 _REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
 _REPRODUCIBLE, _ON_DEVICE = 1, 2

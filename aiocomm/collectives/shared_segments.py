@@ -5,37 +5,62 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from aiocomm._fast import MAX_SEGMENT_RANKS, Group, MemoryMap, SharedSegment, segment_memory_size
-from aiocomm._system.linux import abi
-from aiocomm.collectives.algorithms.peer_slabs import map_slab, slab_at
-from aiocomm.collectives.algorithms.subgroup import Subgroup
-from aiocomm.collectives.algorithms.topology import Topology
+from aiocomm._fast import (
+    MAX_SEGMENT_RANKS,
+    CommunicatorBase,
+    Group,
+    MemoryMap,
+    Request,
+    SharedSegment,
+    Traffic,
+    segment_memory_size,
+)
+from aiocomm._system.linux import abi, hardware
+from aiocomm.collectives.algorithms.placement import Placement, grouped
+from aiocomm.collectives.parts import share
 from aiocomm.collectives.rendezvous.records import AddressRecord
+from aiocomm.collectives.signature import sign
 from aiocomm.transports import UnavailableError, handover
 from aiocomm.transports.forking import close_in_forked_child
 
 log = logging.getLogger("aiocomm.communicator")
 
 
+class _Host:
+    """The ranks that are to share a segment, renumbered from 0, and messages between them."""
+
+    def __init__(self, comm: CommunicatorBase, members: list[int]) -> None:
+        self.engine = comm._engine
+        self.members = members
+        self.size, self.rank = len(members), members.index(comm._group.rank)
+        self._group: Group = comm._group
+
+    def send(self, value: object, dest: int) -> Request[None]:
+        return self._group.send(Traffic.COLLECTIVE, value, self.members[dest], 0)
+
+    def recv(self, source: int) -> Request[Any]:
+        return self._group.recv(Traffic.COLLECTIVE, self.members[source], 0)
+
+
 async def set_up_segments(
-    topology: Topology, group: Group, records: list[AddressRecord], signature: bytes
-) -> None:
-    """Share a segment with this host's ranks, and record in `topology` which ranks have one.
+    comm: CommunicatorBase, records: list[AddressRecord]
+) -> tuple[Placement, SharedSegment | None]:
+    """Share a segment with this host's ranks, and learn which of all the ranks have one.
 
     If that fails for any rank of a host, each of its ranks counts as a host of its own.
     """
     hosts = _by_machine(records)
-    host = topology.subgroup(next(host for host in hosts if topology.rank in host))
+    host = _Host(comm, next(members for members in hosts if comm._group.rank in members))
     segment = None
     if host.size > 1:
-        segment = await (_make_segment if host.rank == 0 else _join_segment)(host, group)
+        segment = await (_make_segment if host.rank == 0 else _join_segment)(host)
+    own = [host.size > 1 and segment is None, hardware.usable_core_mask()]
     try:
-        has_failed = await topology.check_signatures(
-            signature, b"!" if host.size > 1 and segment is None else b""
-        )
+        signature = sign("connect", comm._engine.options.reproducible)
+        has_failed, cores = zip(*await share(comm, signature, own), strict=True)
     except BaseException:
         if segment is not None:
             segment.close()
@@ -47,22 +72,28 @@ async def set_up_segments(
     for members in hosts:
         shares = not any(has_failed[rank] for rank in members)
         working += [members] if shares else [[rank] for rank in members]
-    topology.set_hosts(sorted(working), segment)
-    group.segment = topology.whole_segment
+    machines = grouped(record.machine for record in records)
+    is_crowded = any(len(ranks) > _count_cores(cores[rank] for rank in ranks) for ranks in machines)
+    return Placement(machines, sorted(working), is_crowded), segment
+
+
+def _count_cores(masks: Iterable[bytes]) -> int:
+    union = 0
+    for mask in masks:
+        union |= int.from_bytes(mask, "little")
+    return union.bit_count()
 
 
 def _by_machine(records: list[AddressRecord]) -> list[list[int]]:
-    machines: dict[object, list[int]] = {}
-    for rank, record in enumerate(records):
-        machines.setdefault(record.machine if record.shares_memory else rank, []).append(rank)
+    keys = (record.machine if record.shares_memory else rank for rank, record in enumerate(records))
     return [
         ranks[start : start + MAX_SEGMENT_RANKS]
-        for ranks in machines.values()
+        for ranks in grouped(keys)
         for start in range(0, len(ranks), MAX_SEGMENT_RANKS)
     ]
 
 
-async def _make_segment(host: Subgroup, group: Group) -> SharedSegment | None:
+async def _make_segment(host: _Host) -> SharedSegment | None:
     size = segment_memory_size(host.size)
     descriptors: list[int] = []  # The memory comes first, and then an eventfd to wake each rank.
     try:
@@ -80,13 +111,14 @@ async def _make_segment(host: Subgroup, group: Group) -> SharedSegment | None:
                     # The receiving rank logs the warning, if it is still there.
                     with _falling_back(logging.INFO):
                         stack.enter_context(handover.deliver(terms, descriptors))
-                await host.swap(None, member)
-        return None if memory is None else _open(group, memory, 0, descriptors)
+                await host.send(None, member)
+                await host.recv(member)
+        return None if memory is None else _open(host, memory, descriptors)
     finally:
         _close_all(descriptors)
 
 
-async def _join_segment(host: Subgroup, group: Group) -> SharedSegment | None:
+async def _join_segment(host: _Host) -> SharedSegment | None:
     descriptors: list[int] = []
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: _close_all(descriptors))
@@ -104,12 +136,12 @@ async def _join_segment(host: Subgroup, group: Group) -> SharedSegment | None:
                     handover.peer_process(connection)
                 memory = handover.map_memory(descriptors[0], segment_memory_size(host.size))
         await host.send(None, 0)
-        return None if memory is None else _open(group, memory, host.rank, descriptors)
+        return None if memory is None else _open(host, memory, descriptors)
 
 
-def _open(group: Group, memory: MemoryMap, rank: int, descriptors: list[int]) -> SharedSegment:
+def _open(host: _Host, memory: MemoryMap, descriptors: list[int]) -> SharedSegment:
     """Make the segment, which takes over the eventfds. They are removed from `descriptors`."""
-    segment = SharedSegment(group, memory, rank, descriptors[1:], slab_at, map_slab)
+    segment = SharedSegment(host.engine, memory, host.rank, descriptors[1:])
     del descriptors[1:]
     return close_in_forked_child(segment)
 

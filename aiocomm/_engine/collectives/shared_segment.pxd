@@ -1,3 +1,0 @@
-@cython.final
-cdef class SharedSegment(SegmentSteps):
-    cdef PeerInputs peers
