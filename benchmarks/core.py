@@ -68,6 +68,10 @@ def mpi(name: str, package: str, settings: Callable[[Setup], dict[str, str]]) ->
     return Contender(name, f"{versions[package]} (mpi4py {versions['mpi4py']})", launch)
 
 
+def mpis() -> list[Contender]:
+    return [mpi("Open MPI", "openmpi", open_mpi_settings), mpi("MPICH", "mpich", mpich_settings)]
+
+
 def script(name: str, setups: list[Setup], **env: str) -> Callable[[Setup], Launch | None]:
     def launch(setup: Setup) -> Launch | None:
         command, usual = launch_ranks(setup, str(HERE / name))
@@ -89,8 +93,7 @@ def rivals() -> list[Contender]:
     version, usual, tcp = importlib.metadata.version, Setup(), Setup(link="tcp")
     gloo = script("gloo_loops.py", [usual, tcp, Setup(ranks=4)], GLOO_SOCKET_IFNAME="lo")
     return [
-        mpi("Open MPI", "openmpi", open_mpi_settings),
-        mpi("MPICH", "mpich", mpich_settings),
+        *mpis(),
         Contender("Gloo", version("torch"), gloo),
         *ucxx(),
         Contender("pyzmq", version("pyzmq"), script("zmq_loops.py", [usual, tcp])),

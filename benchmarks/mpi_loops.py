@@ -129,6 +129,66 @@ async def alltoall(comm: MPI.Intracomm, trial: Trial) -> None:
             comm.Alltoall(source, target)
 
 
+async def sendrecv(comm: MPI.Intracomm, trial: Trial) -> None:
+    source, target = trial.source, trial.target
+    right, left = (trial.rank + 1) % comm.size, (trial.rank - 1) % comm.size
+    async for batch in trial.batches():
+        for _ in batch:
+            comm.Sendrecv(source, right, 0, target, left, 0)
+
+
+async def scan(comm: MPI.Intracomm, trial: Trial) -> None:
+    source, target = trial.source, trial.target
+    async for batch in trial.batches():
+        for _ in batch:
+            comm.Scan(source, target)
+
+
+async def reduce(comm: MPI.Intracomm, trial: Trial) -> None:
+    source, target, ranks = trial.source, trial.target, comm.size
+    async for batch in trial.batches():
+        for step in batch:
+            comm.Reduce(source, target, root=step % ranks)
+
+
+async def rotating_broadcast(comm: MPI.Intracomm, trial: Trial) -> None:
+    ranks = comm.size
+    buffers = [trial.source if root == trial.rank else trial.target for root in range(ranks)]
+    async for batch in trial.batches():
+        for step in batch:
+            root = step % ranks
+            comm.Bcast(buffers[root], root)
+
+
+async def gather(comm: MPI.Intracomm, trial: Trial) -> None:
+    source, target, ranks = trial.source, trial.target, comm.size
+    async for batch in trial.batches():
+        for step in batch:
+            comm.Gather(source, target, step % ranks)
+
+
+async def scatter(comm: MPI.Intracomm, trial: Trial) -> None:
+    ranks = comm.size
+    source, target = trial.source.reshape(ranks, -1), trial.target
+    async for batch in trial.batches():
+        for step in batch:
+            comm.Scatter(source, target, step % ranks)
+
+
+async def barrier(comm: MPI.Intracomm, trial: Trial) -> None:
+    async for batch in trial.batches():
+        for _ in batch:
+            comm.Barrier()
+
+
+async def dict_allgather(comm: MPI.Intracomm, trial: Trial) -> None:
+    data = small_dict(trial.source)
+    async for batch in trial.batches():
+        for _ in batch:
+            gathered = comm.allgather(data)
+    trial.target[:] = np.concatenate([each["values"] for each in gathered])
+
+
 async def handover(comm: MPI.Intracomm, trial: Trial) -> None:
     """MPI cannot send by reference, so it copies into memory that is already allocated."""
     async for batch in trial.batches():
@@ -188,6 +248,14 @@ LOOPS = {
     "reduce_scatter": reduce_scatter,
     "broadcast": broadcast,
     "alltoall": alltoall,
+    "sendrecv": sendrecv,
+    "scan": scan,
+    "reduce": reduce,
+    "rotating_broadcast": rotating_broadcast,
+    "gather": gather,
+    "scatter": scatter,
+    "barrier": barrier,
+    "dict_allgather": dict_allgather,
     "shared_allreduce": allreduce,
     "handover": handover,
     "put": put,

@@ -89,7 +89,7 @@ class Job:
             if row.work.name not in self._loops:
                 return []
             for rank in self._ranks:
-                rank.send((row.name, seconds))
+                rank.send((row, seconds))
             samples, are_right = zip(*self._answers(), strict=True)
         except (EOFError, ConnectionError, TimeoutError) as error:
             what = "hung" if isinstance(error, TimeoutError) else "crashed"

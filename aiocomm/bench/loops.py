@@ -65,6 +65,31 @@ async def tasks(comm: Communicator, trial: Trial) -> None:
     trial.target[:] = np.mean(received, 0)
 
 
+async def wakeups(comm: Communicator, trial: Trial) -> None:
+    """What asyncio alone charges for `tasks`: one callback wakes every task, with no messages."""
+    loop = asyncio.get_running_loop()
+    waiting: list[asyncio.Future[None]] = []
+    woken = 0
+
+    def wake_all() -> None:
+        nonlocal woken
+        woken += len(waiting)
+        for future in waiting:
+            future.set_result(None)
+        waiting.clear()
+
+    async def wait_repeatedly(batch: range) -> None:
+        for _ in batch:
+            if not waiting:
+                loop.call_soon(wake_all)
+            waiting.append(future := loop.create_future())
+            await future
+
+    async for batch in trial.batches():
+        await asyncio.gather(*(wait_repeatedly(batch) for _ in range(TASK_COUNT)))
+    trial.settle_by_count(woken // TASK_COUNT)
+
+
 async def stream(comm: Communicator, trial: Trial) -> None:
     source, target = trial.source, trial.target
     async for batch in trial.batches():
@@ -119,6 +144,66 @@ async def alltoall(comm: Communicator, trial: Trial) -> None:
     async for batch in trial.batches():
         for _ in batch:
             await comm.alltoall(source, out=target)
+
+
+async def sendrecv(comm: Communicator, trial: Trial) -> None:
+    source, target = trial.source, trial.target
+    right, left = (trial.rank + 1) % comm.world_size, (trial.rank - 1) % comm.world_size
+    async for batch in trial.batches():
+        for _ in batch:
+            await comm.sendrecv(source, right, left, out=target)
+
+
+async def scan(comm: Communicator, trial: Trial) -> None:
+    source, target = trial.source, trial.target
+    async for batch in trial.batches():
+        for _ in batch:
+            await comm.scan(source, out=target)
+
+
+async def reduce(comm: Communicator, trial: Trial) -> None:
+    source, target, ranks = trial.source, trial.target, comm.world_size
+    async for batch in trial.batches():
+        for step in batch:
+            await comm.reduce(source, step % ranks, out=target)
+
+
+async def rotating_broadcast(comm: Communicator, trial: Trial) -> None:
+    ranks = comm.world_size
+    buffers = [trial.source if root == trial.rank else trial.target for root in range(ranks)]
+    async for batch in trial.batches():
+        for step in batch:
+            root = step % ranks
+            await comm.broadcast(None, root, out=buffers[root])
+
+
+async def gather(comm: Communicator, trial: Trial) -> None:
+    source, target, ranks = trial.source, trial.target, comm.world_size
+    async for batch in trial.batches():
+        for step in batch:
+            await comm.gather(source, step % ranks, out=target)
+
+
+async def scatter(comm: Communicator, trial: Trial) -> None:
+    ranks = comm.world_size
+    source, target = trial.source.reshape(ranks, -1), trial.target
+    async for batch in trial.batches():
+        for step in batch:
+            await comm.scatter(source, step % ranks, out=target)
+
+
+async def barrier(comm: Communicator, trial: Trial) -> None:
+    async for batch in trial.batches():
+        for _ in batch:
+            await comm.barrier()
+
+
+async def dict_allgather(comm: Communicator, trial: Trial) -> None:
+    data = small_dict(trial.source)
+    async for batch in trial.batches():
+        for _ in batch:
+            gathered = await comm.allgather(data)
+    trial.target[:] = np.concatenate([each["values"] for each in gathered])
 
 
 def _shared(array: Array) -> Array:
@@ -183,6 +268,7 @@ LOOPS = {
     "recv": recv,
     "dict": dicts,
     "100tasks": tasks,
+    "100tasks-wakeup": wakeups,
     "rate": stream,
     "stream": stream,
     "idle": idle,
@@ -191,6 +277,14 @@ LOOPS = {
     "reduce_scatter": reduce_scatter,
     "broadcast": broadcast,
     "alltoall": alltoall,
+    "sendrecv": sendrecv,
+    "scan": scan,
+    "reduce": reduce,
+    "rotating_broadcast": rotating_broadcast,
+    "gather": gather,
+    "scatter": scatter,
+    "barrier": barrier,
+    "dict_allgather": dict_allgather,
     "shared_allreduce": shared_allreduce,
     "handover": handover,
     "put": put,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 import platform
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -91,6 +94,19 @@ def as_json(results: Results, conditions: dict[str, Any]) -> dict[str, Any]:
         for row, timings in results.items()
     ]
     return {"conditions": conditions, "rows": rows}
+
+
+def save(run: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(run, indent=2) + "\n")
+    print(f"The JSON is in {path}", file=sys.stderr)
+
+
+def print_errors(results: Results) -> None:
+    for row, timings in results.items():
+        for name, timing in timings.items():
+            if timing.error:
+                print(f"{row.name}: {name} {timing.error}", file=sys.stderr)
 
 
 def print_table(results: Results, conditions: dict[str, Any]) -> None:

@@ -35,19 +35,28 @@ class Setup(NamedTuple):
 _USUAL = Setup()
 
 
+def _once(ranks: int) -> float:
+    return 1
+
+
 @dataclass(frozen=True)
 class Work:
-    """A kind of row. A contender does it with its loop of the same name."""
+    """A kind of row. A contender does it with its loop of the same name.
+
+    It is pickled on its way to the ranks, so it holds no lambda.
+    """
 
     name: str
     expected: Callable[[Row, int], Array]
     """What a rank's target holds afterwards."""
     figure: Literal["bandwidth", "bus bandwidth", "rate", "cpu"] = "bandwidth"
-    bus_factor: Callable[[int], float] = lambda ranks: 1
+    bus_factor: Callable[[int], float] = _once
     steps: int = 1
     """A pass of the loop counts as this many operations."""
     source_is_a_share: bool = False
     has_size: bool = True
+    rotates_root: bool = False
+    """The root of a pass is its number modulo the ranks, and a batch has whole turns only."""
     clock: Callable[[], float] = time.perf_counter
 
 
@@ -85,8 +94,25 @@ def small_dict(source: Array) -> dict[str, object]:
     return {"step": 1000, "name": "loss", "done": False, "values": source.tolist()}
 
 
+def _nothing(row: Row, rank: int) -> Array:
+    return np.empty(0, np.float32)
+
+
 def _from_the_peer(row: Row, rank: int) -> Array:
     return row.source(1 - rank)
+
+
+def _from_the_left(row: Row, rank: int) -> Array:
+    return row.source((rank - 1) % row.setup.ranks)
+
+
+def _from_the_last_other_root(row: Row, rank: int) -> Array:
+    last = row.setup.ranks - 1
+    return row.source(last - 1 if rank == last else last)
+
+
+def _share_of_the_last_root(row: Row, rank: int) -> Array:
+    return np.split(row.source(row.setup.ranks - 1), row.setup.ranks)[rank]
 
 
 def _from_rank_0(row: Row, rank: int) -> Array:
@@ -97,11 +123,15 @@ def _echoed(row: Row, rank: int) -> Array:
     return np.empty(0, np.float32) if rank else row.source(0)
 
 
-def _summed(row: Row, rank: int) -> Array:
+def _summed_up_to(row: Row, rank: int) -> Array:
     total = row.source(0)
-    for other in range(1, row.setup.ranks):
+    for other in range(1, rank + 1):
         total += row.source(other)
     return total
+
+
+def _summed(row: Row, rank: int) -> Array:
+    return _summed_up_to(row, row.setup.ranks - 1)
 
 
 def _summed_share(row: Row, rank: int) -> Array:
@@ -121,14 +151,19 @@ def _others_share(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
+def _others_share_twice(ranks: int) -> float:
+    return 2 * _others_share(ranks)
+
+
 LATENCY = Work("latency", _from_the_peer, steps=2)
 RECV = replace(LATENCY, name="recv")
 DICT = Work("dict", _from_the_peer, "rate", steps=2, has_size=False)
 TASKS = Work("100tasks", _from_the_peer, "rate", steps=2 * TASK_COUNT)
+WAKEUP = Work("100tasks-wakeup", _from_the_peer, "rate", steps=TASK_COUNT, has_size=False)
 RATE = Work("rate", _from_rank_0, "rate")
 STREAM = Work("stream", _from_rank_0)
 IDLE = Work("idle", _from_rank_0, "cpu", has_size=False, clock=time.process_time)
-ALLREDUCE = Work("allreduce", _summed, "bus bandwidth", lambda ranks: 2 * _others_share(ranks))
+ALLREDUCE = Work("allreduce", _summed, "bus bandwidth", _others_share_twice)
 SHARED_ALLREDUCE = replace(ALLREDUCE, name="shared_allreduce")
 ALLGATHER = Work("allgather", _gathered, "bus bandwidth", _others_share, source_is_a_share=True)
 REDUCE_SCATTER = Work("reduce_scatter", _summed_share, "bus bandwidth", _others_share)
@@ -138,6 +173,18 @@ HANDOVER = Work("handover", _from_rank_0, "rate")
 PUT = Work("put", _from_rank_0, "rate")
 FETCH_ADD = Work("fetch_add", _from_rank_0, "rate")
 CALL = Work("call", _echoed, "rate")
+SENDRECV = Work("sendrecv", _from_the_left)
+SCAN = Work("scan", _summed_up_to, "bus bandwidth")
+REDUCE = Work("reduce", _summed, "bus bandwidth", rotates_root=True)
+ROTATING_BROADCAST = Work(
+    "rotating_broadcast", _from_the_last_other_root, "bus bandwidth", rotates_root=True
+)
+GATHER = replace(ALLGATHER, name="gather", rotates_root=True)
+SCATTER = Work(
+    "scatter", _share_of_the_last_root, "bus bandwidth", _others_share, rotates_root=True
+)
+BARRIER = Work("barrier", _nothing, "rate", has_size=False)
+DICT_ALLGATHER = Work("dict_allgather", _gathered, "rate", has_size=False)
 
 ROWS = (
     *(Row(LATENCY, nbytes) for nbytes in (8, 64 * _KIB, _MIB, 64 * _MIB)),
@@ -159,6 +206,7 @@ ROWS = (
     *(Row(RECV, nbytes) for nbytes in (8, _MIB)),
     Row(DICT, 8),
     Row(TASKS, 8),
+    Row(WAKEUP, 8),
     Row(LATENCY, 8, Setup(loop="asyncio")),
     *(Row(LATENCY, nbytes, Setup(link="tls")) for nbytes in (8, _MIB)),
 )

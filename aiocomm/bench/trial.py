@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from aiocomm.bench.rows import ROWS, Row
+from aiocomm.bench.rows import Row
 
 _Comm = TypeVar("_Comm")
 Slowest = Callable[[float], Awaitable[float]]
@@ -35,14 +35,16 @@ class Trial:
         self.samples: list[float] = []
         self._passes = 0
         self._work = row.work
+        self._turn = row.setup.ranks if row.work.rotates_root else 1
         self._slowest = slowest
         self._seconds = seconds
 
     async def batches(self) -> AsyncIterator[range]:
         """Warm up with growing batches, then time some. Every rank gets the same sizes."""
         share = self._seconds / (_BATCHES + 2)
-        count, spent, is_warm = 1, 0.0, False
+        turns, spent, is_warm = 1, 0.0, False
         while not self.samples or (len(self.samples) < _BATCHES and spent < self._seconds):
+            count = turns * self._turn
             await self._slowest(0)
             started, clock_started = time.perf_counter(), self._work.clock()
             yield range(count)
@@ -56,7 +58,7 @@ class Trial:
             elif elapsed > share / 2 and spent > elapsed:
                 is_warm, spent = True, 0.0
                 self.target.fill(np.nan)
-            count = max(1, min(round(count * share / elapsed), count * _MOST_GROWTH))
+            turns = max(1, min(round(turns * share / elapsed), turns * _MOST_GROWTH))
 
     def settle_by_count(self, counted: int) -> None:
         """Accept a loop that counts its passes instead of filling the target, if it counted all."""
@@ -77,16 +79,15 @@ async def serve(
 
     In between, a rank sleeps on the runner's socket and takes no CPU from other contenders.
     """
-    rows = {row.name: row for row in ROWS}
     with Client(sys.argv[-1]) as runner:
         runner.send(list(loops))
         while True:
             try:
-                name, seconds = runner.recv()
+                row, seconds = runner.recv()
             except (EOFError, ConnectionError):
                 return
-            trial = Trial(rows[name], rank, slowest, seconds)
-            await loops[rows[name].work.name](comm, trial)
+            trial = Trial(row, rank, slowest, seconds)
+            await loops[row.work.name](comm, trial)
             outcome = trial.samples, trial.is_right()
             del trial
             with contextlib.suppress(ConnectionError):

@@ -45,19 +45,14 @@ def bench_command(
             raise click.ClickException(str(error)) from error
 
         results = report.measure_with_progress(contenders, rows, effort)
-        text = json.dumps(report.as_json(results, conditions), indent=2)
+        run = report.as_json(results, conditions)
         if wants_json:
-            click.echo(text)
+            click.echo(json.dumps(run, indent=2))
         else:
             report.print_table(results, conditions)
         if save_to:
-            save_to.parent.mkdir(parents=True, exist_ok=True)
-            save_to.write_text(text + "\n")
-            click.echo(f"The JSON is in {save_to}", err=True)
-        for row, timings in results.items():
-            for name, timing in timings.items():
-                if timing.error:
-                    click.echo(f"{row.name}: {name} {timing.error}", err=True)
+            report.save(run, save_to)
+        report.print_errors(results)
         sys.exit(any(timings[AIOCOMM.name].error for timings in results.values()))
 
     return bench

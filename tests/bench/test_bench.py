@@ -50,7 +50,7 @@ def test_every_kind_of_work_is_measured_and_moves_the_right_data():
 
 def test_every_row_has_its_own_name_and_a_loop():
     assert len(set(names())) == len(ROWS)
-    assert {row.work.name for row in ROWS} == set(LOOPS)
+    assert {row.work.name for row in ROWS} <= set(LOOPS)
 
 
 def test_rows_are_chosen_by_name_by_its_start_or_by_glob():
