@@ -12,11 +12,25 @@ from sweep_rows import BANDS, OPERATIONS, SETUPS, select_cells
 
 from aiocomm.bench import report
 from aiocomm.bench.contender import AIOCOMM
-from aiocomm.bench.runner import Effort
+from aiocomm.bench.rows import Row
+from aiocomm.bench.runner import Effort, Results
 
 FULL = Effort(rounds=3, seconds=0.06)
 QUICK = Effort(rounds=1, seconds=0.03)
 NAMES = [*SETUPS, *OPERATIONS, *BANDS]
+_MOST_TIME_RATIO = 2
+_SPARE_SECONDS = 15
+
+
+def is_hopeless(results: Results, row: Row, name: str) -> bool:
+    """Rest an MPI while it has taken far more of the sweep's time in this setup than the other."""
+    in_setup = [timings for other, timings in results.items() if other.setup == row.setup]
+    spent = {
+        rival: sum(timings[rival].seconds_spent for timings in in_setup)
+        for rival in results[row]
+        if rival != AIOCOMM.name
+    }
+    return spent.get(name, 0) > _MOST_TIME_RATIO * min(spent.values()) + _SPARE_SECONDS
 
 
 @click.command(epilog="\n\n".join(" ".join(kind) for kind in (SETUPS, OPERATIONS, BANDS)))
@@ -47,7 +61,7 @@ def sweep(
     effort = usual._replace(rounds=rounds or usual.rounds, seconds=seconds or usual.seconds)
     contenders = [AIOCOMM, *mpis()]
     conditions = {**report.conditions(contenders, effort), "seed": seed}
-    results = report.measure_with_progress(contenders, list(cells.values()), effort)
+    results = report.measure_with_progress(contenders, list(cells.values()), effort, is_hopeless)
 
     run = report.as_json(results, conditions)
     for (cell, row), record in zip(cells.items(), run["rows"], strict=True):

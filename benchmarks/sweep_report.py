@@ -22,6 +22,7 @@ def report_lines(run: dict[str, Any], with_times: bool) -> Iterator[str]:
         records = [record for record in run["rows"] if record["setup"] == setup]
         yield from _speedup_lines(setup, records)
         yield from _summary_lines(records)
+        yield from _absence_lines(records)
         if with_times:
             yield from _time_lines(records)
         yield ""
@@ -59,6 +60,12 @@ def _summary_lines(records: Sequence[Record]) -> Iterator[str]:
         yield "  " + "".join(f"{label:34}" for label in labels[start : start + 3]).rstrip()
 
 
+def _absence_lines(records: Sequence[Record]) -> Iterator[str]:
+    for name in records[0]["results"]:
+        if missed := sum(record["results"][name]["seconds"] is None for record in records):
+            yield f"{name} has no time in {missed} of the rows: it failed or was far too slow."
+
+
 def _time_lines(records: Sequence[Record]) -> Iterator[str]:
     yield f"{'Microseconds':32}" + "".join(f"{name:>12}" for name in records[0]["results"])
     for record in records:
@@ -73,4 +80,5 @@ def _time_cell(result: dict[str, Any]) -> str:
 
 
 def _label(record: Record) -> str:
-    return str(record["operation"]) + f" {record['bytes']:,} B" * record["has_size"]
+    size = f" {record['bytes']:,} B" if record["has_size"] else ""
+    return f"{record['operation']}{size}"

@@ -20,7 +20,7 @@ from aiocomm._kernels.reduce import vector_instructions
 from aiocomm._system.linux import hardware
 from aiocomm.bench.contender import Contender
 from aiocomm.bench.rows import Row
-from aiocomm.bench.runner import Effort, Results, Timing, measure, speedup
+from aiocomm.bench.runner import Effort, Results, Skip, Timing, measure, speedup
 from aiocomm.config import Options
 
 _FIGURE_KEYS = {
@@ -32,7 +32,7 @@ _FIGURE_KEYS = {
 
 
 def measure_with_progress(
-    contenders: Sequence[Contender], rows: Sequence[Row], effort: Effort
+    contenders: Sequence[Contender], rows: Sequence[Row], effort: Effort, skip: Skip | None = None
 ) -> Results:
     """Run `measure`, and show its progress on stderr: a bar on a terminal, or else plain lines."""
     console = Console(stderr=True, highlight=False)
@@ -56,7 +56,7 @@ def measure_with_progress(
             description = f"{stage}: {row.name}, {contender.name}"
             progress.update(task, advance=1, description=description, refresh=True)
 
-        return measure(contenders, rows, effort, on_trial)
+        return measure(contenders, rows, effort, on_trial, skip)
 
 
 def conditions(contenders: Sequence[Contender], effort: Effort) -> dict[str, Any]:

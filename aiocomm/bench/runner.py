@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,6 +33,8 @@ class Timing:
     samples: list[float] = field(default_factory=list)
     error: str | None = None
     is_rival: bool = True
+    seconds_spent: float = field(default=0.0, compare=False)
+    """How long its trials kept the runner waiting, with starting, warming up and checking."""
 
     @property
     def seconds(self) -> float | None:
@@ -39,6 +42,8 @@ class Timing:
 
 
 Results = dict[Row, dict[str, Timing]]
+Skip = Callable[[Results, Row, str], bool]
+"""Says from the results so far whether to leave out the named contender's next trial of a row."""
 
 
 def measure(
@@ -46,6 +51,7 @@ def measure(
     rows: Sequence[Row],
     effort: Effort,
     on_trial: Callable[[Row, Contender], object] = lambda row, contender: None,
+    skip: Skip | None = None,
 ) -> Results:
     """Time every row. Each round has new processes, and another contender goes first."""
     results = {
@@ -61,17 +67,20 @@ def measure(
                     stack.callback(job.close)
                 for row, job in [(row, job) for row in rows if row.setup == setup for job in jobs]:
                     on_trial(row, job.contender)
-                    _run_trial(job, row, effort.seconds, results[row][job.contender.name])
+                    if not (skip and skip(results, row, job.contender.name)):
+                        _run_trial(job, row, effort.seconds, results[row][job.contender.name])
     return results
 
 
 def _run_trial(job: Job, row: Row, seconds: float, timing: Timing) -> None:
     if timing.error or (timing.seconds or 0) > _TOO_SLOW_SECONDS:
         return
+    started = time.perf_counter()
     try:
         timing.samples += job.measure(row, seconds)
     except ContenderError as error:
         timing.error = str(error)
+    timing.seconds_spent += time.perf_counter() - started
 
 
 def speedup(timings: dict[str, Timing]) -> float | None:

@@ -11,7 +11,16 @@ import pytest
 from aiocomm.bench import report
 from aiocomm.bench.contender import AIOCOMM, Contender, Launch
 from aiocomm.bench.loops import LOOPS
-from aiocomm.bench.rows import ALLGATHER, ALLREDUCE, BROADCAST, ROWS, Row, Setup, select_rows
+from aiocomm.bench.rows import (
+    ALLGATHER,
+    ALLREDUCE,
+    BROADCAST,
+    GATHER,
+    ROWS,
+    Row,
+    Setup,
+    select_rows,
+)
 from aiocomm.bench.runner import QUICK, Effort, Timing, measure
 from aiocomm.bench.trial import Trial
 
@@ -116,6 +125,28 @@ def test_a_slow_operation_runs_only_a_few_times():
         return count
 
     assert asyncio.run(passes()) == 3
+
+
+def test_every_rank_is_the_root_equally_often_in_each_batch():
+    async def alone(seconds):
+        return seconds
+
+    async def roots():
+        trial = Trial(Row(GATHER, 48, Setup(ranks=3)), 0, alone, seconds=0.001)
+        return [[step % 3 for step in batch] async for batch in trial.batches()]
+
+    assert all(batch.count(0) == batch.count(2) > 0 for batch in asyncio.run(roots()))
+
+
+def test_a_skipped_trial_does_not_run(monkeypatch):
+    monkeypatch.setattr("aiocomm.bench.contender.Job.measure", lambda *_: [1e-6])
+
+    def skip(results, row, name):
+        return name == "b" and results[row][name].samples
+
+    contenders = [Contender(name, "1", None) for name in "ab"]
+    [timings] = measure(contenders, ROWS[:1], Effort(3, 1), skip=skip).values()
+    assert [len(timing.samples) for timing in timings.values()] == [3, 1]
 
 
 def test_contenders_alternate_in_going_first(monkeypatch):
