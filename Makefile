@@ -50,8 +50,8 @@ EXTRAS := --extra dask --extra torch --extra xgboost
 XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
 # Optimising takes most of a build's time, and is done only for the engine in $(VENV).
 UNOPTIMISED := ENGINE_CFLAGS=-O0
-SUITES := bench-core bench-sweep bench-federated bench-paramserver bench-torch_backend \
-	bench-dask_transfer bench-growth
+SUITES := bench-core bench-sweep bench-steady_server bench-long_link bench-federated \
+	bench-paramserver bench-torch_backend bench-dask_transfer bench-growth
 
 # $(call build_requirements,PYTHON) prints them, one on each line.
 build_requirements = $1 -c 'import sys, tomllib; \
@@ -128,6 +128,7 @@ bench: $(SUITES)
 bench-core: $(VENV)/ucxx/.tried
 
 # For some rows only, and sooner: make bench-core ARGS="--quick latency allreduce-1MiB"
+# or: make bench-sweep ARGS="--quick tcp2 reduce gather 1KB"
 $(SUITES): bench-%: $(TOOLS) $(MPIS)
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
