@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 import platform
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,7 @@ from aiocomm._kernels.reduce import vector_instructions
 from aiocomm._system.linux import hardware
 from aiocomm.bench.contender import Contender
 from aiocomm.bench.rows import Row
-from aiocomm.bench.runner import Effort, Results, Timing, measure, speedup
+from aiocomm.bench.runner import Effort, Results, Skip, Timing, measure, speedup
 from aiocomm.config import Options
 
 _FIGURE_KEYS = {
@@ -29,7 +32,7 @@ _FIGURE_KEYS = {
 
 
 def measure_with_progress(
-    contenders: Sequence[Contender], rows: Sequence[Row], effort: Effort
+    contenders: Sequence[Contender], rows: Sequence[Row], effort: Effort, skip: Skip | None = None
 ) -> Results:
     """Run `measure`, and show its progress on stderr: a bar on a terminal, or else plain lines."""
     console = Console(stderr=True, highlight=False)
@@ -53,7 +56,7 @@ def measure_with_progress(
             description = f"{stage}: {row.name}, {contender.name}"
             progress.update(task, advance=1, description=description, refresh=True)
 
-        return measure(contenders, rows, effort, on_trial)
+        return measure(contenders, rows, effort, on_trial, skip)
 
 
 def conditions(contenders: Sequence[Contender], effort: Effort) -> dict[str, Any]:
@@ -91,6 +94,19 @@ def as_json(results: Results, conditions: dict[str, Any]) -> dict[str, Any]:
         for row, timings in results.items()
     ]
     return {"conditions": conditions, "rows": rows}
+
+
+def save(run: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(run, indent=2) + "\n")
+    print(f"The JSON is in {path}", file=sys.stderr)
+
+
+def print_errors(results: Results) -> None:
+    for row, timings in results.items():
+        for name, timing in timings.items():
+            if timing.error:
+                print(f"{row.name}: {name} {timing.error}", file=sys.stderr)
 
 
 def print_table(results: Results, conditions: dict[str, Any]) -> None:
