@@ -66,20 +66,56 @@ cdef Request start_sendrecv(Group group, data, dest, source, tag, out):
 
 
 cdef Request start_halves(Group group, data, dest, source, tag, out):
-    cdef SendRecv both = SendRecv.__new__(SendRecv)
-    cdef Style style = RETURN_DATA if out is None else FILL_BUFFER
-    both.scheduler = group.engine
-    both.out = out
-    if source is not None:
-        both.receive = operation_behind(group.receive(MESSAGES, style, out, source, tag, None))
+    # The link is polled only after the send, for which the peer is waiting.
+    cdef Receive receive = None if source is None else post_half(group, source, tag, out)
+    cdef Operation send = None
+    cdef SendRecv both
     try:
         if dest is not None:
-            both.send = operation_behind(group.send(MESSAGES, data, dest, tag))
+            send = send_half(group, data, dest, tag)
     except BaseException:
-        both.cancel_halves()
+        if receive is not None:
+            receive.cancel()
         raise
-    both.run()
-    return new_request(group.engine, both)
+    if send is None and receive is not None:
+        receive.give_when_filled(out)
+        request = new_request(group.engine, receive)
+    else:
+        both = SendRecv.__new__(SendRecv)
+        both.scheduler = group.engine
+        both.send, both.receive, both.out = send, receive, out
+        both.run()
+        request = new_request(group.engine, both)
+    if receive is not None:
+        poll_for(receive)
+    return request
+
+
+cdef inline Receive post_half(Group group, source, tag, out):
+    cdef Style style = RETURN_DATA if out is None else FILL_BUFFER
+    if PyDict_GET_SIZE(group.departures):
+        return <Receive>operation_behind(group.receive(MESSAGES, style, out, source, tag, None))
+    cdef Receive receive = prepare_receive(group.mailbox(MESSAGES, source), style, out, tag, None)
+    group.engine.reap()
+    receive.mailbox.post(receive)
+    return receive
+
+
+cdef inline Operation send_half(Group group, data, dest, tag):
+    """None means that the message has left."""
+    cdef Request request = group.send(MESSAGES, data, dest, tag)
+    cdef Operation send = operation_behind(request)
+    if send is None:
+        request.recycle()
+    return send
+
+
+cdef inline bint is_flat_array(data) noexcept:
+    return cnp.PyArray_CheckExact(data) and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>data)
+
+
+cdef inline bint lies_before(cnp.ndarray first, cnp.ndarray second) noexcept:
+    return cnp.PyArray_BYTES(first) + bytes_in(first) <= cnp.PyArray_BYTES(second)
 
 
 cdef object apart_from(data, out):
@@ -87,6 +123,11 @@ cdef object apart_from(data, out):
     cdef aio_span span
     cdef Layout layout
     cdef Operand sent
+    if is_flat_array(data) and is_flat_array(out) and (
+        lies_before(<cnp.ndarray>data, <cnp.ndarray>out)
+        or lies_before(<cnp.ndarray>out, <cnp.ndarray>data)
+    ):
+        return data
     try:
         owner = acquire(data, &span, &layout, False)
         if owner is None:

@@ -13,3 +13,4 @@ cdef struct Header:
 cdef enum:
     FRAME_DATA = 5  # the next bytes of transfer `number`; a link may cut it into shorter frames
     MAX_DATA_FRAME = MiB  # for a link that sends from, and reads into, the user's own memory
+    MAX_OPENING = 64  # the header and payload of a frame that goes out with the next

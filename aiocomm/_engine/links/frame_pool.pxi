@@ -6,7 +6,8 @@ cdef class FramePool:
     """Page-aligned frames, lent to a socket only while it has part of a frame in hand."""
 
     def __cinit__(self, size_t segment_size, bint huge):
-        self.frame_size = round_up(max(segment_size, <size_t>(64 * KiB)) + sizeof(Header), PAGE)
+        cdef size_t payload_size = max(segment_size, <size_t>(64 * KiB))
+        self.frame_size = round_up(MAX_OPENING + sizeof(Header) + payload_size, PAGE)
         self.slab_size = round_up(self.frame_size, HUGE_PAGE)
         self.huge = huge
         self.slabs = []

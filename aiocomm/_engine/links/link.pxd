@@ -61,6 +61,7 @@ cdef class Link(Pollable):
     cdef inline void mark_broken(self) noexcept
     cdef int on_bound(self) except -1
     cdef int put(self, Header* header, aio_cursor* payload) except -1
+    cdef bint open_with(self, Header* header, const void* payload) noexcept
     cdef bint takes_at_once(self, uint64_t size) noexcept
     cdef inline void borrow_from(self, Outgoing lender) noexcept
     cdef int stop_borrowing(self) except -1

@@ -253,6 +253,13 @@ cdef class Link(Pollable):
         self.staging_copies += header.length > 0
         return OK
 
+    cdef bint open_with(self, Header* header, const void* payload) noexcept:
+        """Take a short frame to send along with the next, which the caller must `put` at once.
+
+        It returns false, having done nothing, if that would save nothing or there is no room.
+        """
+        return False
+
     cdef bint takes_at_once(self, uint64_t size) noexcept:
         """Whether `size` bytes in several frames are worth trying without waiting."""
         return False

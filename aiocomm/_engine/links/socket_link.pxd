@@ -2,6 +2,9 @@ cdef class SocketLink(Link):
     cdef readonly object socket
     cdef int descriptor
 
+    cdef char opening[MAX_OPENING]
+    cdef size_t opening_size
+
     # The frame that the kernel has not taken all of: a staged part, then a borrowed part.
     cdef char* staged
     cdef iovec unsent[2]
@@ -26,6 +29,8 @@ cdef class SocketLink(Link):
     cdef int stop_watching(self) except -1
     cdef bint has_work(self) noexcept
 
+    cdef size_t shape_data_frame(self, Header* header, aio_cursor* payload,
+                                 const char** borrowed) noexcept
     cdef bint all_written(self) noexcept
     cdef bint write(self) except -1
     cdef int note_write_error(self, int code) except -1

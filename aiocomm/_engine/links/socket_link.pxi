@@ -88,27 +88,34 @@ cdef class SocketLink(Link):
 
     # Writing.
 
+    cdef bint open_with(self, Header* header, const void* payload) noexcept:
+        if self.staged != NULL or self.write_failed or self.opening_size:
+            return False
+        memcpy(self.opening, header, sizeof(Header))
+        memcpy(self.opening + sizeof(Header), payload, header.length)
+        self.opening_size = sizeof(Header) + header.length
+        return True
+
     cdef int put(self, Header* header, aio_cursor* payload) except -1:
         cdef const char* borrowed = NULL
-        cdef size_t copied = header.length, adjacent, last_start
+        cdef size_t copied = header.length, last_start
+        cdef size_t payload_start = self.opening_size + sizeof(Header)
         if self.staged != NULL or self.write_failed:
             return NO_RESOURCE
         if header.kind == FRAME_DATA:
-            adjacent = aio_adjacent(payload, payload.offset, &borrowed)
-            if adjacent >= min(<size_t>header.length, self.segment_size):
-                header.length = min(<size_t>header.length, adjacent)
-                copied = 0
-            else:
-                copied = header.length = min(<size_t>header.length, self.segment_size)
+            copied = self.shape_data_frame(header, payload, &borrowed)
         elif header.length >= WORTH_BORROWING:
             last_start = payload.spans[payload.count - 1].start
             if aio_adjacent(payload, last_start, &borrowed):
                 copied = last_start
         self.staged = self.link_set.frames.take()
-        memcpy(self.staged, header, sizeof(Header))
-        aio_gather(payload, self.staged + sizeof(Header), copied)
+        if self.opening_size:
+            memcpy(self.staged, self.opening, self.opening_size)
+        memcpy(self.staged + self.opening_size, header, sizeof(Header))
+        self.opening_size = 0
+        aio_gather(payload, self.staged + payload_start, copied)
         self.staging_copies += copied > 0
-        self.unsent[0] = iovec(self.staged, sizeof(Header) + copied)
+        self.unsent[0] = iovec(self.staged, payload_start + copied)
         self.unsent[1] = iovec(<void*>borrowed, header.length - copied)
         self.write()
         if self.all_written():
@@ -116,6 +123,20 @@ cdef class SocketLink(Link):
             return OK
         self.watch_room(not self.write_failed)
         return IN_PROGRESS
+
+    cdef size_t shape_data_frame(self, Header* header, aio_cursor* payload,
+                                 const char** borrowed) noexcept:
+        """Shorten a FRAME_DATA to what one write can take. Returns how much must be copied."""
+        cdef size_t last_start = payload.spans[payload.count - 1].start
+        cdef size_t least = min(<size_t>header.length, self.segment_size), copied = 0, reach
+        if payload.offset < last_start < payload.offset + least:
+            copied = last_start - payload.offset  # such as the shape before an array
+        reach = copied + aio_adjacent(payload, payload.offset + copied, borrowed)
+        if reach < least:
+            header.length = least
+            return least
+        header.length = min(<size_t>header.length, reach)
+        return copied
 
     cdef bint takes_at_once(self, uint64_t size) noexcept:
         return size <= MAX_DATA_FRAME and self.staged == NULL
@@ -244,17 +265,20 @@ cdef class SocketLink(Link):
 
     cdef int hand_over(self) except -1:
         cdef Header header = self.streaming
+        cdef bint is_data
         if header.length:
             header.length = min(<size_t>header.length, self.inbox_end - self.inbox_start)
             self.streaming.length -= header.length
         else:
             memcpy(&header, self.inbox + self.inbox_start, sizeof(Header))
             self.inbox_start += sizeof(Header)
-            self.after_data = header.kind == FRAME_DATA
-            if header.length > (self.max_data_frame if self.after_data else self.segment_size):
+            is_data = header.kind == FRAME_DATA
+            if header.length:  # credit and answers come between transfers, and foretell nothing
+                self.after_data = is_data
+            if header.length > (self.max_data_frame if is_data else self.segment_size):
                 self.fail(self.sink.protocol_error("a frame that is too long"))
                 return 0
-            if self.after_data:
+            if is_data:
                 self.streaming = header
                 return 0
         self.inbox_start += header.length
@@ -309,6 +333,6 @@ cdef class SocketLink(Link):
             memmove(self.inbox, self.inbox + self.inbox_start, held)
         self.inbox_start, self.inbox_end = 0, held
         # More of a large transfer probably follows, and should go straight to its destination.
-        if self.after_data and self.streaming.length == 0:
-            return min(room, <size_t>WORTH_BORROWING)
+        if self.after_data and self.streaming.length < WORTH_BORROWING:
+            return min(room, self.streaming.length + <size_t>WORTH_BORROWING)
         return room

@@ -48,5 +48,6 @@ cdef class Outflow:
     cdef int expect_answer(self, uint32_t number, Operation operation) except -1
     cdef int forget_number(self, uint32_t number) except -1
 
+    cdef inline bint is_streaming(self, uint32_t context, uint64_t tag) except -1
     cdef bint join_tag_queue(self, tuple key, Transfer transfer) except -1
     cdef int leave_tag_queue(self, tuple key, Transfer transfer) except -1

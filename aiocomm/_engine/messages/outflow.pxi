@@ -170,6 +170,9 @@ cdef class Outflow:
 
     # Messages with one tag stream one at a time, and those with different tags alternate.
 
+    cdef inline bint is_streaming(self, uint32_t context, uint64_t tag) except -1:
+        return PyDict_GET_SIZE(self.tag_queues) and (context, tag) in self.tag_queues
+
     cdef bint join_tag_queue(self, tuple key, Transfer transfer) except -1:
         """Returns whether `transfer` is the first, and so may stream now."""
         waiting = self.tag_queues.get(key)

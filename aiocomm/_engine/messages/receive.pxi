@@ -9,10 +9,16 @@ cdef class Receive(Recipient):
     cdef Pollable source(self):
         return None if self.mailbox.inflow is None else self.mailbox.inflow.peer.link
 
+    cdef inline void give_when_filled(self, result) noexcept:
+        self.given = result
+
     cdef int let_go_of_buffer(self) except -1:
         if self.buffer is not None:
             drop_after_section(self.buffer)
             self.buffer = None
+        if self.given is not None:
+            drop_after_section(self.given)
+            self.given = None
         return 0
 
     cdef int end(self, error) except -1:
@@ -151,7 +157,9 @@ cdef class Receive(Recipient):
             if self.staging is not None:
                 self.staging.land(self.buffer, message.body_size)
                 self.staging = None
-            result = mailbox_of(message).status_of(message)
+            result, self.given = self.given, None
+            if result is None:
+                result = mailbox_of(message).status_of(message)
         elif self.style != FILL_WITH_MANY:
             result = message.storage
             if message.layout.format != FORMAT_BYTES:
@@ -271,8 +279,8 @@ cdef int set_buffer(Receive receive, buffer, Style style) except -1:
     return 0
 
 
-cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
-    cdef Scheduler scheduler = mailbox.context.scheduler
+cdef inline Receive prepare_receive(Mailbox mailbox, Style style, buffer, tag, mask):
+    """A receive with the user's arguments, ready to be posted."""
     cdef Receive receive = new_receive(mailbox, style)
     parse_pattern(tag, mask, &receive.tag, &receive.mask)
     if style == FILL_BUFFER and is_writable_array(buffer):
@@ -280,16 +288,27 @@ cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
         check_can_hold(&receive.target)
     elif style >= FILL_BUFFER:
         set_buffer(receive, buffer, style)
-    receive.order = scheduler.take_order()
+    receive.order = receive.scheduler.take_order()
+    return receive
+
+
+cdef inline int poll_for(Receive receive) except -1:
+    """Call it after posting, so that a message which is already on the link lands in the buffer."""
+    if receive.state == PENDING and receive.mailbox.inflow is not None:
+        receive.scheduler.activate(receive.mailbox.inflow.peer.link)
+        receive.scheduler.poll(receive.mailbox.inflow.peer.link)
+    return 0
+
+
+cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
+    cdef Scheduler scheduler = mailbox.context.scheduler
+    cdef Receive receive = prepare_receive(mailbox, style, buffer, tag, mask)
     enter_section()
     try:
         scheduler.reap()
         mailbox.post(receive)
         request = new_request(scheduler, receive)  # dropping it cancels, should the poll raise
-        if receive.state == PENDING and mailbox.inflow is not None:
-            # Posted first, so that a message which is already on the link lands in the buffer.
-            scheduler.activate(mailbox.inflow.peer.link)
-            scheduler.poll(mailbox.inflow.peer.link)
+        poll_for(receive)
         return request
     finally:
         leave_section()

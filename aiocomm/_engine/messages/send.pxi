@@ -86,7 +86,11 @@ cdef class Send(Transfer):
         cdef aio_span span
         aio_span_flat(&span, &envelope, sizeof(Envelope))
         cdef aio_cursor cursor = aio_cursor(&span, 1, 0)
-        if outflow.peer.link.put(&header, &cursor) == NO_RESOURCE:
+        cdef bint opens_data = (
+            not (is_deferred or self.awaits_device or outflow.is_streaming(self.context, self.tag))
+            and outflow.peer.link.open_with(&header, &envelope)
+        )
+        if not opens_data and outflow.peer.link.put(&header, &cursor) == NO_RESOURCE:
             return NO_RESOURCE
         self.number = header.number
         outflow.expect_answer(self.number, self)
@@ -96,7 +100,9 @@ cdef class Send(Transfer):
             outflow.defer(self)
             return OK
         outflow.spend_credit_on(self)
-        return MORE if self.join_tag_queue() else OK
+        if not self.join_tag_queue():
+            return OK
+        return self.stream() if opens_data else MORE
 
     cdef int give_up(self, error) except -1:
         self.outflow.return_message_credit()
