@@ -7,8 +7,12 @@ from cpython.bytes cimport (
     PyBytes_AS_STRING, PyBytes_CheckExact, PyBytes_FromStringAndSize, PyBytes_GET_SIZE,
 )
 from cpython.contextvars cimport PyContext_Copy, PyContext_Enter, PyContext_Exit, PyContextVar_Set
-from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
-from cpython.long cimport PyLong_AsLongAndOverflow, PyLong_AsUnsignedLongLong, PyLong_CheckExact
+from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE, PyList_New
+from cpython.long cimport (
+    PyLong_AsLongAndOverflow, PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLong,
+    PyLong_CheckExact,
+)
 from cpython.memoryview cimport (
     PyMemoryView_FromMemory, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER,
 )
@@ -17,10 +21,13 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport Py_INCREF
-from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE, PyTuple_New
+from cpython.unicode cimport PyUnicode_AsEncodedString, PyUnicode_DecodeUTF8, PyUnicode_FromObject
 from libc.errno cimport EAGAIN, EINTR, errno
-from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport free, malloc
+from libc.stdint cimport (
+    UINT32_MAX, UINT64_MAX, int8_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
+)
+from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcmp, memcpy, memmove, memset
 from posix.uio cimport iovec
 from posix.unistd cimport getpid
@@ -31,7 +38,9 @@ from aiocomm._kernels.atomic cimport (
 from aiocomm._kernels.copy cimport bulk_copy_kernel, copy_function
 from aiocomm._kernels.reduce cimport Reduction, find_reduction
 from aiocomm._system.cpython.awaiting cimport aio_install_await, aio_is_awaitable, mark_as_awaited
-from aiocomm._system.cpython.objects cimport PyDict_GET_SIZE, deque_length, is_unheld, new_record
+from aiocomm._system.cpython.objects cimport (
+    PyDict_GET_SIZE, ascii_of, deque_length, fill_new_sequence, is_unheld, new_record,
+)
 from aiocomm._system.cpython.sections cimport (
     aio_escape_finalizer, aio_in_section, aio_suspension, drop_after_section, enter_section,
     leave_section, prepare_sections, require_section, resume_sections, suspend_sections, thread_id,
@@ -57,6 +66,9 @@ include "_engine/buffers/mapping.pxd"
 include "_engine/buffers/loan.pxd"
 include "_engine/buffers/dlpack.pxd"
 include "_engine/buffers/acquire.pxd"
+include "_engine/buffers/msgpack.pxd"
+include "_engine/buffers/packer.pxd"
+include "_engine/buffers/unpacker.pxd"
 include "_engine/buffers/encode.pxd"
 include "_engine/buffers/decode.pxd"
 include "_engine/buffers/operand.pxd"

@@ -23,7 +23,6 @@ import traceback
 import types
 import zlib
 
-import msgpack
 import numpy as np
 
 from aiocomm import messages as _messages
@@ -54,6 +53,8 @@ include "_engine/buffers/mapping.pxi"
 include "_engine/buffers/loan.pxi"
 include "_engine/buffers/dlpack.pxi"
 include "_engine/buffers/acquire.pxi"
+include "_engine/buffers/packer.pxi"
+include "_engine/buffers/unpacker.pxi"
 include "_engine/buffers/encode.pxi"
 include "_engine/buffers/decode.pxi"
 include "_engine/buffers/operand.pxi"

@@ -1,5 +1,5 @@
 @cython.final
-cdef class Unflattener:
+cdef class Decoder(Unpacker):
     cdef Block body
     cdef dict attachments
     cdef size_t bytes_end  # pieces that overlapped could ask for many times the message's size

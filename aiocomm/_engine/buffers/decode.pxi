@@ -3,33 +3,33 @@
 cdef enum:
     MAX_DIMENSIONS = 64  # NumPy's own limit
 
-
-cdef object unpack(bytes packed):
-    return msgpack.unpackb(packed, unicode_errors="surrogatepass")
+cdef dict PLAIN_DTYPE_BY_DESCRIPTION = dict(zip(PLAIN_DESCRIPTIONS, PLAIN_DTYPES))
 
 
 @cython.final
-cdef class Unflattener:
-    def extension(self, int code, bytes packed):
-        if code == EXT_TUPLE:
-            return TUPLE_MARK
+@cython.no_gc
+cdef class Decoder(Unpacker):
+    """Reads a structure, whose arrays and long bytes lie in `body` or in `attachments`."""
+
+    cdef object extension(self, int code, fields):
+        if code == EXT_ARRAY or code == EXT_SCALAR:
+            description, shape, offset = fields
+            array = view_of(self.body, dtype_described_by(description), shape, offset)
+            return array[()] if code == EXT_SCALAR else array
         if code == EXT_BYTES:
-            offset, size = unpack(packed)
+            offset, size = fields
             if not self.bytes_end <= offset <= offset + size <= self.body.size:
                 raise ValueError("bytes overlap, or lie outside the message")
             self.bytes_end = offset + size
             return PyBytes_FromStringAndSize(self.body.data + <size_t>offset, size)
         if code == EXT_REFERENCE:
-            return view_of_attachment(self.attachments, unpack(packed))
-        if code != EXT_ARRAY and code != EXT_SCALAR:
-            raise ValueError(f"unknown extension {code}")
-        description, shape, offset = unpack(packed)
-        array = view_of(self.body, build_dtype(description), shape, offset)
-        return array[()] if code == EXT_SCALAR else array
+            return view_of_attachment(self.attachments, fields)
+        return Unpacker.extension(self, code, fields)
 
 
-def restore_tuple(list items):
-    return tuple(items[1:]) if items and items[0] is TUPLE_MARK else items
+cdef inline object dtype_described_by(description):
+    dtype = PLAIN_DTYPE_BY_DESCRIPTION.get(description) if type(description) is str else None
+    return build_dtype(description) if dtype is None else dtype
 
 
 cdef object view_of(Block body, dtype, shape, offset):
@@ -46,7 +46,7 @@ cdef object view_of_attachment(dict attachments, fields):
     block = attachments[position]
     if isinstance(block, OSError):
         raise block
-    dtype = build_dtype(description)
+    dtype = dtype_described_by(description)
     if len(shape) > MAX_DIMENSIONS or len(strides) != len(shape) or min(shape, default=1) < 1:
         raise ValueError("an impossible shape")
     reaches = [(side - 1) * stride for side, stride in zip(shape, strides)]
@@ -61,19 +61,16 @@ cdef object view_of_attachment(dict attachments, fields):
 
 cdef object decode(uint16_t format, uint8_t flags, bytes meta, Block body, dict attachments=None):
     """The data of a message that is not plain bytes."""
-    cdef Unflattener unflattener
+    cdef Decoder decoder
     cdef cnp.dtype dtype
     cdef cnp.npy_intp count
     if format == FORMAT_STRUCTURE:
-        unflattener = Unflattener.__new__(Unflattener)
-        unflattener.body = body
-        unflattener.attachments = attachments
-        return msgpack.unpackb(
-            meta, ext_hook=unflattener.extension, list_hook=restore_tuple, strict_map_key=False,
-            unicode_errors="surrogatepass",
-        )
+        decoder = Decoder.__new__(Decoder)
+        decoder.body = body
+        decoder.attachments = attachments
+        return decoder.unpack(meta)
     if format == FORMAT_DESCRIBED:
-        description, shape = unpack(meta)
+        description, shape = (<Unpacker>Unpacker.__new__(Unpacker)).unpack(meta)
         array = view_of(body, build_dtype(description), shape, 0)
     else:
         dtype = <cnp.dtype>PLAIN_DTYPES[format - FORMAT_PLAIN]

@@ -1,14 +1,7 @@
 cdef enum:
-    EXT_TUPLE = 0  # as the first item of a list
-    EXT_ARRAY = 1
-    EXT_SCALAR = 2
-    EXT_BYTES = 3
-    EXT_REFERENCE = 4
-
-cdef enum:
     MAX_ARRAY_META = MiB
 
-cdef object TUPLE_MARK
+cdef tuple PLAIN_DESCRIPTIONS
 
 
 @cython.final
@@ -27,10 +20,19 @@ cdef class Payload:
     cdef size_t add(self, aio_span* span, owner) except? 0
     cdef int seal(self, bytes meta) except -1
     cdef inline void forget_attachments(self) noexcept
-    cdef object flatten(self, item, int depth)
-    cdef object flatten_container(self, container, int depth)
-    cdef object flatten_reference(self, reference)
-    cdef object flatten_buffer(self, item)
+
+
+@cython.final
+cdef class Encoder(Packer):
+    cdef Payload payload
+
+    cdef inline int write(self, item, int depth) except -1
+    cdef int write_other(self, item, int depth) except -1
+    cdef int write_list(self, list items, int depth) except -1
+    cdef int write_tuple(self, tuple items, int depth) except -1
+    cdef int write_dict(self, dict mapping, int depth) except -1
+    cdef int write_reference(self, reference) except -1
+    cdef bint write_buffer(self, item) except -1
 
 
 cdef bint needs_no_meta(owner, Layout* layout) noexcept

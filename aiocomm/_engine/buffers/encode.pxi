@@ -1,25 +1,13 @@
 # Turns data into a payload, which is metadata followed by a body. The bytes of arrays are only
 # ever in the body, and are sent from where they lie.
 
-MAX_DEPTH = 256
+MAX_DEPTH = DEEPEST_NESTING
 
 cdef enum:
     LONG_BYTES = 16 * KiB
 
-TUPLE_MARK = msgpack.ExtType(EXT_TUPLE, b"")
-cdef object spare_packer = None
-
-
-cdef bytes pack(structure):
-    global spare_packer
-    # Taken out while in use, so that another thread or a finalizer makes its own.
-    packer, spare_packer = spare_packer, None
-    if packer is None:
-        packer = msgpack.Packer(unicode_errors="surrogatepass")
-    cdef bytes packed = packer.pack(structure)
-    if len(packed) < MiB:
-        spare_packer = packer
-    return packed
+PLAIN_DESCRIPTIONS = tuple(map(describe_dtype, PLAIN_DTYPES))
+cdef Encoder spare_encoder = None
 
 
 @cython.final
@@ -65,92 +53,166 @@ cdef class Payload:
     cdef inline void forget_attachments(self) noexcept:
         self.attachments = None
 
-    cdef object flatten(self, item, int depth):
-        """What msgpack can take of `item`. Arrays and long bytes go to the body."""
-        kind = type(item)
-        if kind is str or kind is float or kind is bool or item is None:
-            return item
-        if kind is int:
-            if not -0x8000000000000000 <= item <= 0xFFFFFFFFFFFFFFFF:
-                raise TypeError("cannot send an int that needs more than 64 bits; send it as text")
-            return item
-        if kind is dict or kind is list or kind is tuple:
-            return self.flatten_container(item, depth + 1)
-        if kind is Reference:
-            return self.flatten_reference(item)
-        piece = self.flatten_buffer(item)
-        if piece is not None:
-            return piece
-        if isinstance(item, (list, tuple, collections.abc.Mapping)):
-            return self.flatten_container(item, depth + 1)
-        if isinstance(item, int):
-            return self.flatten(int.__index__(item), depth)
-        if isinstance(item, (str, float)):
-            return item
+
+@cython.final
+@cython.no_gc
+cdef class Encoder(Packer):
+    """Writes a structure's metadata in one pass. Arrays and long bytes go to the payload's body."""
+
+    cdef inline int write(self, item, int depth) except -1:
+        return 0 if self.write_scalar(item) else self.write_other(item, depth)
+
+    cdef int write_other(self, item, int depth) except -1:
+        if type(item) is dict and has_plain_keys(<dict>item):
+            return self.write_dict(<dict>item, deeper(depth))
+        if type(item) is list:
+            return self.write_list(<list>item, deeper(depth))
+        if type(item) is tuple:
+            return self.write_tuple(<tuple>item, deeper(depth))
+        if type(item) is Reference:
+            return self.write_reference(item)
+        if self.write_buffer(item):
+            return 0
+        if isinstance(item, list):
+            return self.write_list(list(item), deeper(depth))
+        if isinstance(item, tuple):
+            return self.write_tuple(tuple(item), deeper(depth))
+        if isinstance(item, (dict, collections.abc.Mapping)):
+            return self.write_dict(with_plain_keys(item, deeper(depth)), deeper(depth))
+        if self.write_scalar(plain_scalar(item)):
+            return 0
         raise TypeError(
-            f"cannot send a {kind.__name__}: send bytes, arrays, None, bool, int, float or str, "
-            "or lists, tuples and mappings of these"
+            f"cannot send a {type(item).__name__}: send bytes, arrays, None, bool, int, float or "
+            "str, or lists, tuples and mappings of these"
         )
 
-    cdef object flatten_container(self, container, int depth):
-        if depth > MAX_DEPTH:
-            raise LimitError(
-                f"the data is nested more than {MAX_DEPTH} deep, the limit, or contains itself"
-            )
-        if isinstance(container, list):
-            return [self.flatten(item, depth) for item in container]
-        if isinstance(container, tuple):
-            return (TUPLE_MARK, *[self.flatten(item, depth) for item in container])
-        cdef dict flat = {}
-        for key, item in container.items():
-            if type(key) is not str:
-                check_key(key, depth)
-                key = self.flatten(key, depth)
-            if key in flat:
-                raise TypeError(f"cannot send a {type(container).__name__} that repeats a key")
-            flat[key] = self.flatten(item, depth)
-        return flat
+    cdef int write_list(self, list items, int depth) except -1:
+        cdef Py_ssize_t unwritten = len(items)
+        self.write_array_head(unwritten)
+        for item in items:
+            self.write(item, depth)
+            unwritten -= 1
+        return check_all_written(unwritten)
 
-    cdef object flatten_reference(self, reference):
+    cdef int write_tuple(self, tuple items, int depth) except -1:
+        self.write_tuple_head(len(items))
+        for item in items:
+            self.write(item, depth)
+        return 0
+
+    cdef int write_dict(self, dict mapping, int depth) except -1:
+        cdef Py_ssize_t unwritten = len(mapping)
+        self.write_map_head(unwritten)
+        for key, item in mapping.items():
+            self.write(key, depth)
+            self.write(item, depth)
+            unwritten -= 1
+        return check_all_written(unwritten)
+
+    cdef int write_reference(self, reference) except -1:
+        cdef Payload payload = self.payload
         array, block = reference.array, reference.block
-        self.has_references = True
-        if block is None or not self.may_attach:
-            return self.flatten_buffer(array)
-        if self.attachments is None:
-            self.attachments = []
-        self.attachments.append(block)
+        payload.has_references = True
+        if block is None or not payload.may_attach:
+            return self.write(array, 0)
+        if payload.attachments is None:
+            payload.attachments = []
+        payload.attachments.append(block)
         offset = <size_t>cnp.PyArray_DATA(<cnp.ndarray?>array) - (<MapPart?>block).address
-        return msgpack.ExtType(EXT_REFERENCE, pack((
-            describe_dtype(array.dtype), array.shape, array.strides, len(self.attachments) - 1,
+        return self.write_extension(EXT_REFERENCE, (
+            describe_dtype(array.dtype), array.shape, array.strides, len(payload.attachments) - 1,
             offset, array.flags.writeable,
-        )))
+        ))
 
-    cdef object flatten_buffer(self, item):
+    cdef bint write_buffer(self, item) except -1:
+        """Write `item` if it is an array or holds bytes, and say so."""
         cdef aio_span span
         cdef Layout layout
         owner = acquire(item, &span, &layout, False)
         if owner is None:
-            return None
+            return False
         if layout.format != FORMAT_BYTES:
-            return msgpack.ExtType(
+            self.write_extension(
                 EXT_SCALAR if isinstance(item, numpy_scalar) else EXT_ARRAY,
-                pack((describe_dtype(owner.dtype), owner.shape, self.add(&span, owner))),
+                (description_of(owner, &layout), owner.shape, self.payload.add(&span, owner)),
             )
-        if span.nbytes < LONG_BYTES:
-            return bytes(owner)
-        return msgpack.ExtType(EXT_BYTES, pack((self.add(&span, owner), span.nbytes)))
+        elif span.nbytes < LONG_BYTES:
+            self.write_bytes(&span)
+        else:
+            self.write_extension(EXT_BYTES, (self.payload.add(&span, owner), span.nbytes))
+        return True
 
 
-cdef int check_key(key, int depth) except -1:
-    if isinstance(key, tuple):
-        if depth <= MAX_DEPTH:
-            for part in key:
-                check_key(part, depth + 1)
-    elif isinstance(key, np.void) or not (
-        key is None or isinstance(key, (int, float, str, bytes, numpy_scalar))
-    ):
-        raise TypeError(f"cannot send a mapping with a {type(key).__name__} as a key")
+cdef inline Encoder take_encoder():
+    global spare_encoder
+    # Taken out while in use, so that another thread or a finalizer makes its own.
+    cdef Encoder encoder = spare_encoder
+    spare_encoder = None
+    return Encoder.__new__(Encoder) if encoder is None else encoder
+
+
+cdef inline bytes finish_encoding(Encoder encoder):
+    global spare_encoder
+    cdef bytes meta = encoder.take_packed()
+    encoder.payload = None
+    if encoder.capacity <= MiB:
+        spare_encoder = encoder
+    return meta
+
+
+cdef inline int deeper(int depth) except -1:
+    if depth >= DEEPEST_NESTING:
+        raise LimitError(
+            f"the data is nested more than {MAX_DEPTH} deep, the limit, or contains itself"
+        )
+    return depth + 1
+
+
+cdef inline int check_all_written(Py_ssize_t unwritten) except -1:
+    # The count went out first, and another thread or an item's own methods can run meanwhile.
+    if unwritten:
+        raise RuntimeError("a list or dict changed size while it was being sent")
     return 0
+
+
+cdef inline object description_of(array, Layout* layout):
+    if layout.format >= FORMAT_PLAIN and not layout.flags & FLAG_SWAPPED:
+        return PLAIN_DESCRIPTIONS[layout.format - FORMAT_PLAIN]
+    return describe_dtype(array.dtype)
+
+
+cdef inline bint has_plain_keys(dict mapping) except -1:
+    """Whether its keys arrive as they are, so that they stay hashable and distinct."""
+    for key in mapping:
+        if type(key) is not str and type(key) is not int:
+            return False
+    return True
+
+
+cdef dict with_plain_keys(mapping, int depth):
+    cdef dict plain = {}
+    for key, item in mapping.items():
+        key = plain_key(key, depth)
+        if key in plain:
+            raise TypeError(f"cannot send a {type(mapping).__name__} that repeats a key")
+        plain[key] = item
+    return plain
+
+
+cdef object plain_key(key, int depth):
+    """`key` as it will arrive."""
+    if type(key) is str or type(key) is bytes or key is None:
+        return key
+    if isinstance(key, tuple):
+        return tuple([plain_key(part, deeper(depth)) for part in key])
+    if isinstance(key, numpy_scalar):
+        if not isinstance(key, np.void):
+            return key
+    elif isinstance(key, bytes):
+        return bytes(memoryview(key))
+    elif isinstance(key, (int, float, str)):
+        return plain_scalar(key)
+    raise TypeError(f"cannot send a mapping with a {type(key).__name__} as a key")
 
 
 cdef inline bint needs_no_meta(owner, Layout* layout) noexcept:
@@ -161,9 +223,12 @@ cdef inline bint needs_no_meta(owner, Layout* layout) noexcept:
 
 cdef Payload encode_structure(data, bint may_attach):
     cdef Payload payload = Payload.__new__(Payload)
+    cdef Encoder encoder = take_encoder()
     payload.may_attach = may_attach
     payload.layout.format = FORMAT_STRUCTURE
-    payload.seal(pack(payload.flatten(data, 0)))
+    encoder.payload = payload
+    encoder.write(data, 0)
+    payload.seal(finish_encoding(encoder))
     if payload.attachments is not None:
         payload.layout.flags = FLAG_ATTACHED
     elif payload.has_references and not may_attach:
@@ -177,6 +242,7 @@ cdef Payload encode(data, owner, aio_span* span, Layout* layout, bint may_attach
         return encode_structure(data, may_attach)
     cdef Payload payload = Payload.__new__(Payload)
     cdef bytes meta = b""
+    cdef Encoder encoder
     payload.layout = layout[0]
     payload.add(span, owner)
     if not needs_no_meta(owner, layout):
@@ -184,7 +250,9 @@ cdef Payload encode(data, owner, aio_span* span, Layout* layout, bint may_attach
         if data is not owner and isinstance(data, numpy_scalar):
             payload.layout.flags |= FLAG_SCALAR
         if layout.format == FORMAT_DESCRIBED:
-            meta = pack((describe_dtype(owner.dtype), owner.shape))
+            encoder = take_encoder()
+            encoder.write_plain((describe_dtype(owner.dtype), owner.shape))
+            meta = finish_encoding(encoder)
             if len(meta) > MAX_ARRAY_META:
                 raise LimitError("the description of this array's dtype passes the limit of 1 MiB")
         else:
