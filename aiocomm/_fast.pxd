@@ -37,7 +37,7 @@ from aiocomm._kernels.atomic cimport (
 )
 from aiocomm._kernels.copy cimport bulk_copy_kernel, copy_function
 from aiocomm._kernels.reduce cimport Reduction, find_reduction
-from aiocomm._system.cpython.awaiting cimport aio_install_await, aio_is_awaitable, mark_as_awaited
+from aiocomm._system.cpython.awaiting cimport accept_yielded, aio_install_await, aio_is_awaitable
 from aiocomm._system.cpython.objects cimport (
     PyDict_GET_SIZE, ascii_of, deque_length, fill_new_sequence, is_unheld, new_record,
 )
@@ -75,6 +75,8 @@ include "_engine/buffers/operand.pxd"
 include "_engine/buffers/device.pxd"
 
 include "_engine/progress/loop_binding.pxd"
+include "_engine/progress/waiter.pxd"
+include "_engine/progress/patience.pxd"
 include "_engine/progress/scheduler.pxd"
 include "_engine/progress/operation.pxd"
 include "_engine/progress/request.pxd"

@@ -61,6 +61,8 @@ include "_engine/buffers/operand.pxi"
 include "_engine/buffers/device.pxi"
 
 include "_engine/progress/loop_binding.pxi"
+include "_engine/progress/waiter.pxi"
+include "_engine/progress/patience.pxi"
 include "_engine/progress/scheduler.pxi"
 include "_engine/progress/operation.pxi"
 include "_engine/progress/request.pxi"

@@ -44,7 +44,7 @@ cdef class InlineTask(Operation):
         if awaited is None:
             scheduler.make_runnable(self)
         elif not isinstance(awaited, Operation):
-            mark_as_awaited(awaited, False)
+            accept_yielded(awaited)
             awaited.add_done_callback(self.on_future_done)
             self.future = awaited
             scheduler.set_sleeping(self, True)

@@ -8,7 +8,6 @@ cdef class LoopBinding:
     cpdef check_usable(self)
     cdef int check_other_thread(self) except -1
     cpdef check_loop(self)
-    cdef object new_waiter(self)
     cdef inline bint can_wake(self, future) except -1
     cpdef bint call_from_finalizer(self, callback) except -1
     cpdef call_on_thread(self, function, tuple arguments=*, dict keywords=*)

@@ -57,13 +57,6 @@ cdef class LoopBinding:
         if running_loop is not self.loop and not self.has_left_loop:
             raise StateError("this worker belongs to another event loop, the one it was started on")
 
-    cdef object new_waiter(self):
-        """A future for an awaitable to yield to its task."""
-        self.check_loop()
-        future = self.loop.create_future()
-        mark_as_awaited(future, True)
-        return future
-
     cdef inline bint can_wake(self, future) except -1:
         """Completing an asyncio future raises once its loop is closed."""
         return not (self.has_left_loop and self.loop.is_closed() and asyncio.isfuture(future))

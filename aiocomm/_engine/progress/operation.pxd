@@ -1,7 +1,7 @@
 cdef class Operation(Runnable):
     cdef Scheduler scheduler
     cdef object outcome
-    cdef object waiter  # a Future of either kind, or another Operation
+    cdef object waiter  # a task's Waiter, another thread's Future, or another Operation
     cdef PyObject* request  # not counted, so that the engine can tell when the user lets go
     cdef bint abandoned  # nobody will ask for the outcome, so a failure is logged
 

@@ -37,10 +37,12 @@ cdef class Operation(Runnable):
             self.report_failure()
         if self.waiter is not None:
             waiter, self.waiter = self.waiter, None
-            if isinstance(waiter, Operation):
+            if type(waiter) is Waiter:
+                self.scheduler.wake_task(<Waiter>waiter)
+            elif isinstance(waiter, Operation):
                 self.scheduler.make_runnable(<Operation>waiter)
             elif not waiter.done():
-                self.scheduler.wake_task(waiter)
+                self.scheduler.wake_other_waiter(waiter)
         return 0
 
     cdef int report_failure(self) except -1:

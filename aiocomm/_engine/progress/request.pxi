@@ -138,14 +138,13 @@ cdef class Request:
             scheduler.spin_in_await(operation)
             if operation.state == PENDING:
                 self.has_yielded = True
-                operation.set_waiter(scheduler.new_waiter())
+                operation.set_waiter(scheduler.waiter_for_task())
                 return operation.waiter
         if not self.has_yielded and scheduler.task_must_yield():
             self.has_yielded = True
             return None
-        if self.has_yielded:
-            scheduler.note_task_resumed()
         self.has_yielded = False
+        scheduler.note_wait_ended(operation)
         return READY
 
     def __await__(self):

@@ -6,6 +6,7 @@ cdef enum:
     TURN_BUDGET = 500 * MICROSECOND  # how long the engine works before other tasks get the loop
     EFFORT_OF_FRAME = 512
     EFFORT_OF_SYSTEM_CALL = 8 * KiB
+    EFFORT_OF_BULK = 16 * KiB
     EFFORT_PER_CLOCK_READ = 32 * KiB
 
 
@@ -16,6 +17,7 @@ cdef class Runnable(Entry):
     cdef int run(self) except -1
     cdef bint cancel(self) except -1
     cdef Pollable source(self)
+    cdef bint is_open_ended(self) noexcept
 
 
 cdef class Pollable:
@@ -52,7 +54,9 @@ cdef class Scheduler(LoopBinding):
     cdef Runnable inline_task  # the one that is running
     cdef set sleeping_tasks  # the inline tasks that wait for asyncio futures
     cdef bint turn_scheduled
-    cdef Py_ssize_t woken_tasks  # asyncio tasks that were woken in this turn and have yet to run
+    cdef WokenTasks woken
+    cdef bint is_resuming_tasks
+    cdef bint woke_other_waiter  # in this turn
     cdef bint reading_paused
 
     # The time budget of a turn.
@@ -63,7 +67,9 @@ cdef class Scheduler(LoopBinding):
     cdef bint task_is_busy  # a task has yielded only because its time was up
 
     # What spinning has lately achieved.
-    cdef uint64_t spin_limit, poll_window, backoff_until, backoff
+    cdef Patience patience
+    cdef void* expected  # the work whose wait is free; it is only compared
+    cdef uint64_t backoff_until, backoff
     cdef int spin_misses, spins_to_skip
     cdef bint crowded  # other processes want this core
 
@@ -79,8 +85,14 @@ cdef class Scheduler(LoopBinding):
     cdef inline void pause_reading(self) noexcept
 
     cdef inline bint task_must_yield(self) except -1
-    cdef inline int wake_task(self, future) except -1
-    cdef inline void note_task_resumed(self) noexcept
+    cdef inline Waiter waiter_for_task(self)
+    cdef inline int wake_task(self, Waiter waiter) except -1
+    cdef int wake_other_waiter(self, future) except -1
+    cdef inline bint has_woken_anyone(self) noexcept
+
+    @cython.final
+    cdef int resume_tasks(self) except -1
+    cdef inline void note_wait_ended(self, Runnable work) noexcept
     cdef inline void set_inline_task(self, Runnable task) noexcept
     cdef inline int set_sleeping(self, Runnable task, bint is_sleeping) except -1
 
@@ -112,6 +124,7 @@ cdef class Scheduler(LoopBinding):
 
     @cython.final
     cdef int arm_idle(self) except -1
+    cdef inline bint may_spin(self, uint64_t now) noexcept
 
     @cython.final
     cdef void yield_processor(self, uint64_t now) noexcept

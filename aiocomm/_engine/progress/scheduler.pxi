@@ -34,6 +34,10 @@ cdef class Runnable(Entry):
         """Where progress will come from, if that is known."""
         return None
 
+    cdef bint is_open_ended(self) noexcept:
+        """Whether it waits for something that no peer has begun, and which may never come."""
+        return False
+
 
 cdef class Pollable:
     """Something that progress comes from: a link, or a communicator's shared segment."""
@@ -81,6 +85,7 @@ cdef class ScheduledTurn:
             scheduler.turn()
         finally:
             leave_section()
+        scheduler.resume_tasks()
 
     def __del__(self):
         cdef ScheduledTurn replacement
@@ -102,9 +107,11 @@ cdef class Scheduler(LoopBinding):
         self.runnable = collections.deque()
         self.dropped = []
         self.sleeping_tasks = set()
+        self.woken = WokenTasks()
+        self.patience = Patience(0)
 
     cdef int bind(self, options) except -1:
-        self.spin_limit = self.poll_window = int(options.spin * 1e9)
+        self.patience = Patience(int(options.spin * 1e9))
         return LoopBinding.bind(self, options)
 
     cdef void close(self) noexcept:
@@ -115,6 +122,7 @@ cdef class Scheduler(LoopBinding):
         """The loop will not run again. This thread takes over, to call `finish_tasks`."""
         self.thread = thread_id()
         self.turn_scheduled = self.has_left_loop = True
+        self.woken.hand_to_loop()
 
     @critical
     def finish_tasks(self):
@@ -151,6 +159,8 @@ cdef class Scheduler(LoopBinding):
     cdef inline bint spend(self, size_t effort) except -1:
         """Count work that has been done. Returns whether it is time to stop."""
         self.effort += effort
+        if effort >= EFFORT_OF_BULK:
+            self.patience.note_bulk(effort)
         return self.check_overdue() if self.effort >= EFFORT_PER_CLOCK_READ else self.overdue
 
     cdef inline uint64_t recent_time(self) noexcept:
@@ -169,15 +179,54 @@ cdef class Scheduler(LoopBinding):
         self.task_is_busy |= self.inline_task is None
         return True
 
-    cdef inline int wake_task(self, future) except -1:
-        self.woken_tasks += 1
+    cdef inline Waiter waiter_for_task(self):
+        if not self.is_resuming_tasks:
+            self.check_loop()
+        return new_waiter(self.loop)
+
+    cdef inline int wake_task(self, Waiter waiter) except -1:
+        if waiter.sleep != SLEEPING:
+            return 0
+        self.woken.add(waiter)
+        return self.woken.hand_to_loop() if self.has_left_loop else self.schedule_turn()
+
+    cdef int wake_other_waiter(self, future) except -1:
+        self.woke_other_waiter = True
         if self.can_wake(future):
             future.set_result(None)
         return 0
 
-    cdef inline void note_task_resumed(self) noexcept:
-        if self.woken_tasks:
-            self.woken_tasks -= 1
+    cdef inline bint has_woken_anyone(self) noexcept:
+        return self.woken.count or self.woke_other_waiter
+
+    @cython.final
+    cdef int resume_tasks(self) except -1:
+        """Run the woken tasks, from a callback of the loop, once no change of state is half done.
+
+        A turn is scheduled while any is left, so an exception from one strands no other.
+        """
+        cdef Py_ssize_t due = self.woken.count
+        cdef aio_suspension suspension
+        if due == 0:
+            return 0
+        if self.loop.get_debug():
+            return self.woken.hand_to_loop()  # so that the loop names the tasks that are slow
+        suspension = suspend_sections()
+        self.is_resuming_tasks = True
+        try:
+            # Tasks that these wake may follow, for as long as the turn's time lasts.
+            while self.woken.count and (due > 0 or not self.check_overdue()):
+                due -= 1
+                self.woken.pop().run_callbacks()
+        finally:
+            self.is_resuming_tasks = False
+            resume_sections(suspension)
+        return 0
+
+    cdef inline void note_wait_ended(self, Runnable work) noexcept:
+        if self.expected == <void*>work:
+            self.expected = NULL
+            self.patience.note_answer()
 
     cdef inline void set_inline_task(self, Runnable task) noexcept:
         self.inline_task = task
@@ -213,11 +262,7 @@ cdef class Scheduler(LoopBinding):
     cdef int wake(self, Pollable source) except -1:
         """The loop saw `source` become ready."""
         if not source.active:
-            # Poll for the whole window only while doing so would have saved this sleep.
-            if aio_now() - source.idle_since < 2 * self.spin_limit:
-                self.poll_window = self.spin_limit
-            else:
-                self.poll_window //= 2
+            self.patience.note_woken_after(aio_now() - source.idle_since)
         enter_section()
         try:
             self.activate(source)
@@ -227,6 +272,8 @@ cdef class Scheduler(LoopBinding):
             self.run_ready()
         finally:
             leave_section()
+        if self.woken.count and asyncio.current_task(self.loop) is None:
+            self.resume_tasks()  # now, since the next turn would cost the answer a system call
         return 0
 
     @cython.final
@@ -281,6 +328,7 @@ cdef class Scheduler(LoopBinding):
             raise
         finally:
             source.is_being_polled = False
+        self.patience.note_progress()
         # It may have stopped early, holding frames for which no event will come.
         self.activate(source)
         return True
@@ -320,31 +368,35 @@ cdef class Scheduler(LoopBinding):
     cdef int turn(self) except -1:
         """Poll once in each turn of the loop, until everything has been idle for a while."""
         cdef bint progressed = False
+        cdef uint64_t now
         if self.forked or self.has_left_loop:
             return 0
         # A busy task reads straight into its buffers. Reading ahead of it would copy twice.
         self.turn_started = aio_now() - (TURN_BUDGET - BRIEF_TURN if self.task_is_busy else 0)
-        self.overdue = self.task_is_busy = False
-        self.woken_tasks = 0
+        self.overdue = self.task_is_busy = self.woke_other_waiter = False
         try:
             while self.poll_active(not progressed) | self.run_ready():
                 progressed = True
-                if self.woken_tasks or self.check_overdue():
+                if self.has_woken_anyone() or self.check_overdue():
                     break
             self.arm_idle()
-            if self.active and not progressed and self.poll_window:
-                self.yield_processor(aio_now())
+            if not self.active:
+                self.patience.note_going_to_sleep()
+            elif not (progressed or self.woken.count) and self.patience.window:
+                now = aio_now()
+                self.patience.note_idle(now)
+                self.yield_processor(now)
         finally:
             self.turn_started = 0
             self.overdue = self.turn_scheduled = False
-            if self.active or self.runnable:
+            if self.active or self.runnable or self.woken.count:
                 self.schedule_turn()
         return 0
 
     @cython.final
     cdef int arm_idle(self) except -1:
         cdef uint64_t now = aio_now()
-        cdef uint64_t window = self.poll_window if now >= self.backoff_until else 0
+        cdef uint64_t window = self.patience.window if self.may_spin(now) else 0
         cdef Py_ssize_t index, kept = 0
         cdef Pollable source
         for index in range(len(self.active)):
@@ -361,6 +413,9 @@ cdef class Scheduler(LoopBinding):
         return 0
 
     # Spinning.
+
+    cdef inline bint may_spin(self, uint64_t now) noexcept:
+        return now >= self.backoff_until and self.patience.may_spin(now)
 
     @cython.final
     cdef void yield_processor(self, uint64_t now) noexcept:
@@ -382,21 +437,25 @@ cdef class Scheduler(LoopBinding):
     cdef int spin_in_await(self, Runnable awaited) except -1:
         """Spin briefly before a task sleeps, but only while that has been paying off."""
         cdef Pollable source = awaited.source()
-        cdef uint64_t patience = min(self.spin_limit, <uint64_t>LONGEST_SPIN)
+        cdef uint64_t patience = min(self.patience.limit, <uint64_t>LONGEST_SPIN)
         cdef int ending
         if source is not None:
             self.activate(source)
-        if self.woken_tasks:
+        if not awaited.is_open_ended():
+            self.expected = <void*>awaited
+            self.patience.expect_answer(self.recent_time())
+        if self.has_woken_anyone():
             return 0  # they have work to do, and the peer may be waiting for just that
         if self.spins_to_skip > 0:
             self.spins_to_skip -= 1
             return 0
         if patience == 0 or (source is not None and source.in_process) or self.check_overdue():
             return 0
-        if self.clock.now < self.backoff_until:
+        if not self.may_spin(self.clock.now):
             return 0
         if source is not None:
             source.before_spin()
+        self.patience.note_idle(self.clock.now)
         ending = self.spin(awaited, source, self.clock.now, patience, True)
         if ending == SPIN_SUCCEEDED:
             self.spin_misses = 0
@@ -408,7 +467,7 @@ cdef class Scheduler(LoopBinding):
     cdef bint spin_off_loop(self, Runnable awaited) except -1:
         """Do the stopped loop's work while `awaited` progresses. Returns whether it has ended."""
         try:
-            return self.spin(awaited, None, aio_now(), self.spin_limit, False) == SPIN_SUCCEEDED
+            return SPIN_SUCCEEDED == self.spin(awaited, None, aio_now(), self.patience.limit, False)
         finally:
             self.turn_started = 0
             self.overdue = False
@@ -441,8 +500,9 @@ cdef class Scheduler(LoopBinding):
             if awaited.state != PENDING:
                 return SPIN_SUCCEEDED
             now = aio_now()
-            if now > deadline or (shares_loop and self.woken_tasks):
+            if now > deadline or (shares_loop and self.has_woken_anyone()):
                 return SPIN_RAN_OUT_OF_TIME
+            self.patience.note_idle(now)
             if progressed:
                 idle_since = now
             elif now - idle_since > patience:

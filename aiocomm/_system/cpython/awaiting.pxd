@@ -9,7 +9,7 @@ cdef extern from "aiocomm/_system/cpython/awaiting.h":
     bint aio_is_awaitable(object value)
 
 
-cdef inline int mark_as_awaited(future, bint is_awaited) except -1:
-    """A task accepts a yielded future only if this mark is set, and then clears it."""
-    future._asyncio_future_blocking = is_awaited
+cdef inline int accept_yielded(future) except -1:
+    """Awaiting a future marks it, and whoever steps the coroutine clears the mark."""
+    future._asyncio_future_blocking = False
     return 0

@@ -1,0 +1,67 @@
+# Decides whether a wait is worth spinning for.
+#
+# Spinning saves a sleep and a wake-up, and costs the whole wait. So it is paid for out of a credit,
+# which grows by what it saves. A tight exchange earns more than it spends. Requests that come at a
+# steady pace earn less, and then the worker sleeps between them.
+
+cdef enum:
+    DEFAULT_SPIN = 200 * MICROSECOND  # a user who asks for more wants busy waits, at any cost
+    COST_OF_SLEEP = 40 * MICROSECOND
+    CREDIT_TO_START = 64 * MICROSECOND  # enough to see a sleeping peer wake up and answer
+    MOST_CREDIT = 2 * MILLISECOND
+    TIME_PER_FREE_CREDIT = 64  # this share of all time goes on finding out if spinning pays again
+    DEAREST_LOOK = 10 * MICROSECOND  # any more time between two went to other tasks or processes
+    LONGEST_FREE_WAIT = 2 * MILLISECOND
+
+
+@cython.final
+cdef class Patience:
+    def __cinit__(self, uint64_t limit):
+        self.limit = self.window = limit
+        self.is_rationed = limit <= DEFAULT_SPIN
+
+    cdef inline bint may_spin(self, uint64_t now) noexcept:
+        if now > self.funded_at:
+            self.earn((now - self.funded_at) // TIME_PER_FREE_CREDIT)
+            self.funded_at = now
+        return self.has_credit or not self.is_rationed or now < self.free_until
+
+    cdef inline void earn(self, uint64_t amount) noexcept:
+        self.credit = min(self.credit + <int64_t>amount, <int64_t>MOST_CREDIT)
+        self.has_credit |= self.credit >= CREDIT_TO_START
+
+    cdef inline void note_idle(self, uint64_t now) noexcept:
+        """There is nothing to do, and the scheduler is going to look again."""
+        if self.is_spinning and now >= max(self.looked_at, self.free_until):
+            self.credit -= min(now - self.looked_at, <uint64_t>DEAREST_LOOK)
+            if self.credit <= 0:
+                self.credit = self.has_credit = 0
+        self.is_spinning = True
+        self.looked_at = now
+
+    cdef inline void note_progress(self) noexcept:
+        # One sleep would have covered a whole burst, so its later messages earn little.
+        if self.is_spinning:
+            self.is_spinning = False
+            self.earn(min(2 * (self.looked_at - self.rewarded_at), <uint64_t>COST_OF_SLEEP))
+            self.rewarded_at = self.looked_at
+
+    cdef inline void note_going_to_sleep(self) noexcept:
+        self.is_spinning = False
+
+    cdef inline void note_woken_after(self, uint64_t wait) noexcept:
+        self.window = self.limit if wait < 2 * self.limit else self.window // 2
+        # Spinning would have paid. This is how two sleepers find their way back to a tight exchange.
+        if wait < COST_OF_SLEEP:
+            self.earn(COST_OF_SLEEP - wait)
+
+    cdef inline void note_bulk(self, size_t size) noexcept:
+        """Bytes were moved, and the peer may take as long over its part."""
+        self.earn(size // 2)
+
+    cdef inline void expect_answer(self, uint64_t now) noexcept:
+        """A task waits for work that a peer has in hand, which will end without new traffic."""
+        self.free_until = now + LONGEST_FREE_WAIT
+
+    cdef inline void note_answer(self) noexcept:
+        self.free_until = 0
