@@ -9,6 +9,9 @@ cdef class Receive(Recipient):
     cdef Pollable source(self):
         return None if self.mailbox.inflow is None else self.mailbox.inflow.peer.link
 
+    cdef bint is_open_ended(self) noexcept:
+        return self.message is None
+
     cdef int let_go_of_buffer(self) except -1:
         if self.buffer is not None:
             drop_after_section(self.buffer)
