@@ -13,16 +13,24 @@ cdef class Entry:
 cdef class Listing:
     cdef Entry entry
     cdef Index index
-    cdef object key
+    cdef uint64_t key  # the bits of the tag that the index's mask has
     cdef Listing before, after
     cdef Listing other  # of the same entry, in another index
+    cdef Listing next_in_bucket
 
 
 @cython.final
 cdef class Index:
     cdef uint64_t mask
-    cdef dict oldest  # by the bits of the tag that `mask` has
+    cdef list buckets  # chains of the oldest listing of each key
+    cdef int unused_bits  # of a hash
+    cdef Py_ssize_t key_count
 
+    cdef inline size_t bucket_of(self, uint64_t key) noexcept
+    cdef inline Listing oldest_with(self, uint64_t key)
+    cdef inline int chain(self, Listing listing) except -1
+    cdef int unchain(self, Listing listing) except -1
+    cdef int grow(self) except -1
     cdef inline Entry find(self, uint64_t tag)
     cdef Listing listing_of(self, Entry entry)
     cdef int add(self, Entry entry) except -1
@@ -35,6 +43,7 @@ cdef class Queue:
     cdef Py_ssize_t size
     cdef Entry last_put_back
     cdef dict indexes  # by mask
+    cdef Index only_index  # saves looking in `indexes`, while `find` uses one mask
     cdef bint lists_by_own_mask  # for `find_accepting`; otherwise every index has every entry
     cdef Py_ssize_t steps_scanned
 

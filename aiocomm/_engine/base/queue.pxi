@@ -4,6 +4,10 @@ cdef enum:
     LONGEST_SCAN = 8
     STEPS_PER_LOOKUP = 16  # one use of an index costs as much as this many steps of a scan
     MAX_INDEXES = 16
+    FIRST_BUCKET_BITS = 4
+
+# It is random so that a peer cannot choose tags that share a bucket.
+cdef uint64_t HASH_MULTIPLIER = int.from_bytes(os.urandom(8)) | 1
 
 
 @cython.no_gc
@@ -25,6 +29,7 @@ def order_of(Entry entry):
 
 @cython.final
 @cython.no_gc
+@cython.freelist(256)
 cdef class Listing:
     """An entry's place in one index, in a circle of those with the same key, oldest first."""
 
@@ -36,10 +41,58 @@ cdef class Index:
 
     def __cinit__(self, uint64_t mask):
         self.mask = mask
-        self.oldest = {}
+        self.buckets = [None] * (1 << FIRST_BUCKET_BITS)
+        self.unused_bits = 64 - FIRST_BUCKET_BITS
+
+    # A hash table of its own, because a dict would need an object for each key.
+
+    cdef inline size_t bucket_of(self, uint64_t key) noexcept:
+        key *= HASH_MULTIPLIER
+        # One product alone leaves consecutive keys in clumps, for some multipliers.
+        return (key ^ key >> 32) * HASH_MULTIPLIER >> self.unused_bits
+
+    cdef inline Listing oldest_with(self, uint64_t key):
+        cdef Listing listing = <Listing>PyList_GET_ITEM(self.buckets, self.bucket_of(key))
+        while listing is not None and listing.key != key:
+            listing = listing.next_in_bucket
+        return listing
+
+    cdef inline int chain(self, Listing listing) except -1:
+        cdef size_t bucket = self.bucket_of(listing.key)
+        listing.next_in_bucket = <Listing>PyList_GET_ITEM(self.buckets, bucket)
+        self.buckets[bucket] = listing
+        self.key_count += 1
+        return 0
+
+    cdef int unchain(self, Listing listing) except -1:
+        cdef size_t bucket = self.bucket_of(listing.key)
+        cdef Listing previous = <Listing>PyList_GET_ITEM(self.buckets, bucket)
+        if previous is listing:
+            self.buckets[bucket] = listing.next_in_bucket
+        else:
+            while previous.next_in_bucket is not listing:
+                previous = previous.next_in_bucket
+            previous.next_in_bucket = listing.next_in_bucket
+        listing.next_in_bucket = None
+        self.key_count -= 1
+        return 0
+
+    cdef int grow(self) except -1:
+        cdef Listing listing, following
+        cdef list old_buckets = self.buckets
+        self.buckets = [None] * (4 * len(old_buckets))
+        self.unused_bits -= 2
+        self.key_count = 0
+        for following in old_buckets:
+            while following is not None:
+                listing, following = following, following.next_in_bucket
+                self.chain(listing)
+        return 0
+
+    # Entries.
 
     cdef inline Entry find(self, uint64_t tag):
-        cdef Listing listing = <Listing>self.oldest.get(tag & self.mask)
+        cdef Listing listing = self.oldest_with(tag & self.mask)
         return None if listing is None else listing.entry
 
     cdef Listing listing_of(self, Entry entry):
@@ -50,17 +103,20 @@ cdef class Index:
 
     cdef int add(self, Entry entry) except -1:
         """`entry` is in its queue already."""
+        if self.key_count == PyList_GET_SIZE(self.buckets):
+            self.grow()
         cdef Listing listing = Listing.__new__(Listing)
         listing.key = entry.tag & self.mask
-        cdef Listing oldest = <Listing>self.oldest.setdefault(listing.key, listing)
+        cdef Listing oldest = self.oldest_with(listing.key)
         cdef Listing successor = oldest
         listing.entry, listing.index = entry, self
         listing.other, entry.listing = entry.listing, listing
-        if oldest is listing:
+        if oldest is None:
             listing.before = listing.after = listing
-            return 0
+            return self.chain(listing)
         if entry.order < oldest.entry.order:
-            self.oldest[listing.key] = listing
+            self.unchain(oldest)
+            self.chain(listing)
         elif entry.order < oldest.before.entry.order:
             # Entries that come back together are usually neighbours, which spares the walk.
             neighbour = self.listing_of(entry.before)
@@ -83,10 +139,11 @@ cdef class Index:
         else:
             previous.other = listing.other
         if listing.after is listing:
-            del self.oldest[listing.key]
+            self.unchain(listing)
         else:
-            if self.oldest[listing.key] is listing:
-                self.oldest[listing.key] = listing.after
+            if self.oldest_with(listing.key) is listing:
+                self.unchain(listing)
+                self.chain(listing.after)
             listing.before.after = listing.after
             listing.after.before = listing.before
         listing.before = listing.after = None
@@ -162,7 +219,7 @@ cdef class Queue:
         entry.before = entry.after = None
         self.size -= 1
         if self.size == 0:
-            self.indexes = None
+            self.indexes = self.only_index = None
         entry.queue = None
         return 0
 
@@ -186,9 +243,11 @@ cdef class Queue:
         return self.search(tag, mask)
 
     cdef Entry search(self, uint64_t tag, uint64_t mask):
-        cdef Index index = None if self.indexes is None else <Index>self.indexes.get(mask)
+        cdef Index index = self.only_index
         cdef Entry entry = self.first
         cdef Py_ssize_t steps = 0
+        if self.indexes is not None and (index is None or index.mask != mask):
+            index = <Index>self.indexes.get(mask)
         if index is not None:
             return index.find(tag)
         while entry is not None and (entry.tag ^ tag) & mask:
@@ -237,6 +296,7 @@ cdef class Queue:
         elif len(self.indexes) == MAX_INDEXES:
             oldest = self.indexes.pop(next(iter(self.indexes)))
         self.indexes[mask] = index
+        self.only_index = index if len(self.indexes) == 1 else None
         for entry in self.entries():
             index.add(entry)
             if oldest is not None:
@@ -244,6 +304,8 @@ cdef class Queue:
         return 0
 
     cdef int add_to_indexes(self, Entry entry) except -1:
+        if self.only_index is not None:
+            return self.only_index.add(entry)
         if not self.lists_by_own_mask:
             for index in self.indexes.values():
                 (<Index>index).add(entry)
@@ -258,6 +320,6 @@ cdef class Queue:
         while entry.listing is not None:
             index = entry.listing.index
             index.remove(entry)
-            if self.lists_by_own_mask and not index.oldest:
+            if self.lists_by_own_mask and index.key_count == 0:
                 del self.indexes[index.mask]
         return 0
