@@ -23,7 +23,6 @@ import traceback
 import types
 import zlib
 
-import msgpack
 import numpy as np
 
 from aiocomm import messages as _messages
@@ -54,12 +53,16 @@ include "_engine/buffers/mapping.pxi"
 include "_engine/buffers/loan.pxi"
 include "_engine/buffers/dlpack.pxi"
 include "_engine/buffers/acquire.pxi"
+include "_engine/buffers/packer.pxi"
+include "_engine/buffers/unpacker.pxi"
 include "_engine/buffers/encode.pxi"
 include "_engine/buffers/decode.pxi"
 include "_engine/buffers/operand.pxi"
 include "_engine/buffers/device.pxi"
 
 include "_engine/progress/loop_binding.pxi"
+include "_engine/progress/waiter.pxi"
+include "_engine/progress/patience.pxi"
 include "_engine/progress/scheduler.pxi"
 include "_engine/progress/operation.pxi"
 include "_engine/progress/request.pxi"

@@ -12,6 +12,9 @@ cdef class Receive(Recipient):
     cdef inline void give_when_filled(self, result) noexcept:
         self.given = result
 
+    cdef bint is_open_ended(self) noexcept:
+        return self.message is None
+
     cdef int let_go_of_buffer(self) except -1:
         if self.buffer is not None:
             drop_after_section(self.buffer)
