@@ -224,7 +224,7 @@ cdef class ExchangePlan:
             return False
         for source in range(self.first_source, end):
             memcpy(
-                &envelope, <char*>&own.header if source == self.rank else records[source],
+                &envelope, <const char*>&own.header if source == self.rank else records[source],
                 sizeof(envelope),
             )
             if envelope.meta_size or not riding_bytes >= envelope.body_size == each or (

@@ -22,6 +22,7 @@ cdef class Executor:
     cdef StepMessages messages
     cdef StallTimer stall_timer
     cdef SharedSegment segment
+    cdef PullGauge pull_gauge  # on rank 0, which advises the others
     cdef Run spare
     cdef bint is_one_host, may_pull, may_map
 

@@ -21,6 +21,7 @@ cdef enum:  # the flags of a note, beside AIO_DIGESTS_DIFFER
     IN_PLACE = 8
     UNREADABLE = 16
     FORBIDDEN = 32  # unreadable, and likely to stay so
+    ADVICE_SHIFT = 8  # the higher bits say at which sizes to pull
 
 cdef enum:  # what a step gives in place of the bytes that it has gone through
     BLOCKED = -1
@@ -117,6 +118,8 @@ cdef class Executor:
         self.workspace.share(segment, peers)
         self.is_one_host = segment is not None and segment.steps.ranks == self.group.size
         self.may_pull = self.may_map = self.is_one_host
+        if self.is_one_host and self.group.rank == 0:
+            self.pull_gauge = PullGauge()
 
     @critical
     def close(self):
@@ -195,6 +198,8 @@ cdef class Executor:
             if run.plan is not None and self.is_one_host:
                 rest = run.plan.longest_rest(self.schedule.riding_bytes)
                 self.note.most = (rest + PAGE - 1) // PAGE
+                if self.pull_gauge is not None:
+                    self.note.flags |= self.pull_gauge.advice_for(run.kind) << ADVICE_SHIFT
             return 0
         if (
             arithmetic.source.nbytes >= WORTH_MAPPING and self.may_map and run.kind != KIND_SCAN
@@ -229,23 +234,31 @@ cdef class Executor:
     cdef bint load_next(self) except -1:
         """A schedule has ended. Returns whether another follows."""
         cdef Run run = self.current
-        cdef size_t rest
         if self.phase == Phase.MAPPING:
             in_place = self.segment.steps.summary.flags & IN_PLACE
             self.load(
                 Phase.READING_IN_PLACE if in_place else Phase.READING, run.arithmetic.source.nbytes
             )
             return True
-        if self.phase != Phase.OPENING or run.plan is None:
+        if run.plan is None:
+            return False
+        if self.phase != Phase.OPENING:
+            if self.pull_gauge is not None:
+                self.pull_gauge.stop()
             return False
         run.plan.land(self.workspace.records.starts, self.schedule.riding_bytes)
-        # Ranks that go through the segment's steps together must agree on the number of slices.
-        rest = <size_t>self.segment.steps.summary.most * PAGE if self.is_one_host else (
-            run.plan.longest
-        )
-        if rest:
-            self.load(Phase.READING if self.may_pull else Phase.COPYING, rest)
-        return rest != 0
+        cdef size_t rest = run.plan.longest
+        cdef bint pulls = False
+        if self.is_one_host:
+            # Ranks that go through the segment's steps together must agree on the number of slices.
+            rest = <size_t>self.segment.steps.summary.most * PAGE
+            pulls = advises_pull(self.segment.steps.summary.flags >> ADVICE_SHIFT, rest)
+        if rest == 0:
+            return False
+        self.load(Phase.READING if pulls and self.may_pull else Phase.COPYING, rest)
+        if self.pull_gauge is not None:
+            self.pull_gauge.start(run.kind, rest)
+        return True
 
     # Running.
 
@@ -271,10 +284,10 @@ cdef class Executor:
                 self.position += 1
                 continue
             if effort >= EFFORT_PER_CLOCK_READ:
-                effort = 0
-                if self.scheduler.check_overdue():
+                if self.scheduler.spend(effort):
                     self.scheduler.make_runnable(self.current)
                     return False
+                effort = 0
             outcome = self.perform(step, slice)
             if self.current.cut_state != PENDING:
                 return False

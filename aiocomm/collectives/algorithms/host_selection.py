@@ -39,10 +39,10 @@ def plan_on_one_host(
     is_one_way = name in ("broadcast", "scatter", "gather")
     if phase == Phase.OPENING:
         plan, algorithm = Plan(rank), host.show_records
-        riding = T("RIDE", 128 if is_crowded else 8 if is_one_way else 32) * _KIB
+        riding = T("RIDE", 256 if is_crowded else 64) * _KIB
         plan.riding_bytes = min(riding, slot_bytes(slots) - ENVELOPE_BYTES - CACHE_LINE)
         plan.records = size
-    elif phase == Phase.READING and nbytes >= T("PULL", 1 << 30) * _KIB:
+    elif phase == Phase.READING:
         plan, algorithm = Plan(rank, nbytes, T("PULLSLICE", 1024) * _KIB), host.pull_from_sources
     else:
         slice_bytes = T("SLICE", 512) * _KIB
