@@ -311,7 +311,11 @@ cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
         scheduler.reap()
         mailbox.post(receive)
         request = new_request(scheduler, receive)  # dropping it cancels, should the poll raise
-        poll_for(receive)
+        # Tasks that share a link read it in batches: the last of those awake does it for all.
+        if mailbox.posted.size <= 1 or not scheduler.has_woken_anyone():
+            poll_for(receive)
+        elif receive.state == PENDING and mailbox.inflow is not None:
+            scheduler.activate(mailbox.inflow.peer.link)
         return request
     finally:
         leave_section()
