@@ -292,7 +292,9 @@ cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
         if receive.state == PENDING and mailbox.inflow is not None:
             # Posted first, so that a message which is already on the link lands in the buffer.
             scheduler.activate(mailbox.inflow.peer.link)
-            scheduler.poll(mailbox.inflow.peer.link)
+            # Tasks that share a link read it in batches: the last of those awake does it for all.
+            if mailbox.posted.size <= 1 or not scheduler.has_woken_anyone():
+                scheduler.poll(mailbox.inflow.peer.link)
         return request
     finally:
         leave_section()
