@@ -37,7 +37,9 @@ from aiocomm._kernels.atomic cimport (
 )
 from aiocomm._kernels.copy cimport bulk_copy_kernel, copy_function
 from aiocomm._kernels.reduce cimport Reduction, find_reduction
-from aiocomm._system.cpython.awaiting cimport accept_yielded, aio_install_await, aio_is_awaitable
+from aiocomm._system.cpython.awaiting cimport (
+    accept_yielded, aio_install_await, aio_is_awaitable, aio_is_task_wakeup,
+)
 from aiocomm._system.cpython.objects cimport (
     PyDict_GET_SIZE, ascii_of, deque_length, fill_new_sequence, is_unheld, new_record,
 )

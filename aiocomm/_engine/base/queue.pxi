@@ -103,7 +103,7 @@ cdef class Index:
 
     cdef int add(self, Entry entry) except -1:
         """`entry` is in its queue already."""
-        if self.key_count == PyList_GET_SIZE(self.buckets):
+        if 2 * self.key_count == PyList_GET_SIZE(self.buckets):
             self.grow()
         cdef Listing listing = Listing.__new__(Listing)
         listing.key = entry.tag & self.mask

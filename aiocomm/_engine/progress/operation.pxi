@@ -42,7 +42,7 @@ cdef class Operation(Runnable):
             elif isinstance(waiter, Operation):
                 self.scheduler.make_runnable(<Operation>waiter)
             elif not waiter.done():
-                self.scheduler.wake_other_waiter(waiter)
+                self.scheduler.wake_thread(waiter)
         return 0
 
     cdef int report_failure(self) except -1:

@@ -54,9 +54,9 @@ cdef class Scheduler(LoopBinding):
     cdef Runnable inline_task  # the one that is running
     cdef set sleeping_tasks  # the inline tasks that wait for asyncio futures
     cdef bint turn_scheduled
-    cdef WokenTasks woken
+    cdef Waiters waiters
     cdef bint is_resuming_tasks
-    cdef bint woke_other_waiter  # in this turn
+    cdef bint woke_thread  # in this turn
     cdef bint reading_paused
 
     # The time budget of a turn.
@@ -87,7 +87,7 @@ cdef class Scheduler(LoopBinding):
     cdef inline bint task_must_yield(self) except -1
     cdef inline Waiter waiter_for_task(self)
     cdef inline int wake_task(self, Waiter waiter) except -1
-    cdef int wake_other_waiter(self, future) except -1
+    cdef int wake_thread(self, future) except -1
     cdef inline bint has_woken_anyone(self) noexcept
 
     @cython.final

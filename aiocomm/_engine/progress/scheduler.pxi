@@ -107,12 +107,14 @@ cdef class Scheduler(LoopBinding):
         self.runnable = collections.deque()
         self.dropped = []
         self.sleeping_tasks = set()
-        self.woken = WokenTasks()
+        self.waiters = Waiters(None)
         self.patience = Patience(0)
 
     cdef int bind(self, options) except -1:
         self.patience = Patience(int(options.spin * 1e9))
-        return LoopBinding.bind(self, options)
+        LoopBinding.bind(self, options)
+        self.waiters = Waiters(self.loop)
+        return 0
 
     cdef void close(self) noexcept:
         self.closed = True
@@ -122,7 +124,7 @@ cdef class Scheduler(LoopBinding):
         """The loop will not run again. This thread takes over, to call `finish_tasks`."""
         self.thread = thread_id()
         self.turn_scheduled = self.has_left_loop = True
-        self.woken.hand_to_loop()
+        self.waiters.hand_to_loop()
 
     @critical
     def finish_tasks(self):
@@ -182,22 +184,21 @@ cdef class Scheduler(LoopBinding):
     cdef inline Waiter waiter_for_task(self):
         if not self.is_resuming_tasks:
             self.check_loop()
-        return new_waiter(self.loop)
+        return self.waiters.make()
 
     cdef inline int wake_task(self, Waiter waiter) except -1:
         if waiter.sleep != SLEEPING:
             return 0
-        self.woken.add(waiter)
-        return self.woken.hand_to_loop() if self.has_left_loop else self.schedule_turn()
+        self.waiters.wake(waiter)
+        return self.waiters.hand_to_loop() if self.has_left_loop else self.schedule_turn()
 
-    cdef int wake_other_waiter(self, future) except -1:
-        self.woke_other_waiter = True
-        if self.can_wake(future):
-            future.set_result(None)
+    cdef int wake_thread(self, future) except -1:
+        self.woke_thread = True
+        future.set_result(None)
         return 0
 
     cdef inline bint has_woken_anyone(self) noexcept:
-        return self.woken.count or self.woke_other_waiter
+        return self.waiters.woken_count or self.woke_thread
 
     @cython.final
     cdef int resume_tasks(self) except -1:
@@ -205,19 +206,19 @@ cdef class Scheduler(LoopBinding):
 
         A turn is scheduled while any is left, so an exception from one strands no other.
         """
-        cdef Py_ssize_t due = self.woken.count
+        cdef Py_ssize_t due = self.waiters.woken_count
         cdef aio_suspension suspension
         if due == 0:
             return 0
         if self.loop.get_debug():
-            return self.woken.hand_to_loop()  # so that the loop names the tasks that are slow
+            return self.waiters.hand_to_loop()  # so that the loop names the tasks that are slow
         suspension = suspend_sections()
         self.is_resuming_tasks = True
         try:
             # Tasks that these wake may follow, for as long as the turn's time lasts.
-            while self.woken.count and (due > 0 or not self.check_overdue()):
+            while self.waiters.woken_count and (due > 0 or not self.check_overdue()):
                 due -= 1
-                self.woken.pop().run_callbacks()
+                self.waiters.resume_next()
         finally:
             self.is_resuming_tasks = False
             resume_sections(suspension)
@@ -272,7 +273,7 @@ cdef class Scheduler(LoopBinding):
             self.run_ready()
         finally:
             leave_section()
-        if self.woken.count and asyncio.current_task(self.loop) is None:
+        if self.waiters.woken_count and asyncio.current_task(self.loop) is None:
             self.resume_tasks()  # now, since the next turn would cost the answer a system call
         return 0
 
@@ -373,7 +374,7 @@ cdef class Scheduler(LoopBinding):
             return 0
         # A busy task reads straight into its buffers. Reading ahead of it would copy twice.
         self.turn_started = aio_now() - (TURN_BUDGET - BRIEF_TURN if self.task_is_busy else 0)
-        self.overdue = self.task_is_busy = self.woke_other_waiter = False
+        self.overdue = self.task_is_busy = self.woke_thread = False
         try:
             while self.poll_active(not progressed) | self.run_ready():
                 progressed = True
@@ -382,14 +383,14 @@ cdef class Scheduler(LoopBinding):
             self.arm_idle()
             if not self.active:
                 self.patience.note_going_to_sleep()
-            elif not (progressed or self.woken.count) and self.patience.window:
+            elif not (progressed or self.waiters.woken_count) and self.patience.window:
                 now = aio_now()
                 self.patience.note_idle(now)
                 self.yield_processor(now)
         finally:
             self.turn_started = 0
             self.overdue = self.turn_scheduled = False
-            if self.active or self.runnable or self.woken.count:
+            if self.active or self.runnable or self.waiters.woken_count:
                 self.schedule_turn()
         return 0
 

@@ -3,6 +3,8 @@
 # An asyncio future would give each task that it wakes a callback of its own on the loop, which
 # costs more than a small message. The scheduler resumes a whole batch of these from one callback.
 
+cdef object TASK_TYPE = asyncio.Task
+
 
 @cython.final
 @cython.freelist(256)
@@ -13,15 +15,11 @@ cdef class Waiter:
         return f"<Waiter {('pending', 'finished', 'cancelled')[<int>self.sleep]}>"
 
     @cython.binding(False)
-    def get_loop(self):
-        return self.loop
-
-    @cython.binding(False)
     def add_done_callback(self, callback, *, context=None):
         if context is None:
             context = contextvars.copy_context()
         if self.sleep != SLEEPING:
-            self.loop.call_soon(callback, self, context=context)
+            self.get_loop().call_soon(callback, self, context=context)
         elif self.callback is None and self.more_callbacks is None:
             self.callback, self.context = callback, context
         else:
@@ -51,7 +49,6 @@ cdef class Waiter:
         self.schedule_callbacks()
         return True
 
-    @cython.binding(False)
     def result(self):
         if self.sleep == SLEEPING:
             raise asyncio.InvalidStateError("the request is still pending")
@@ -68,12 +65,12 @@ cdef class Waiter:
         callback, context, more_callbacks = self.callback, self.context, self.more_callbacks
         self.callback = self.context = self.more_callbacks = None
         if callback is not None:
-            self.loop.call_soon(callback, self, context=context)
+            self.get_loop().call_soon(callback, self, context=context)
         for callback, context in more_callbacks or ():
-            self.loop.call_soon(callback, self, context=context)
+            self.get_loop().call_soon(callback, self, context=context)
         return 0
 
-    cdef int run_callbacks(self) except -1:
+    cdef int run_callbacks(self, finished_future) except -1:
         """Resume the task. The loop must be running on this thread, with no current task."""
         callback, context = self.callback, self.context
         self.callback = self.context = None
@@ -82,47 +79,56 @@ cdef class Waiter:
         if callback is not None:
             PyContext_Enter(context)
             try:
-                callback(self)
+                callback(finished_future if aio_is_task_wakeup(callback, TASK_TYPE) else self)
             finally:
                 PyContext_Exit(context)
         return 0
 
 
-cdef inline Waiter new_waiter(loop):
-    """A waiter for an awaitable to yield to its task."""
-    cdef Waiter waiter = Waiter.__new__(Waiter)
-    waiter.loop = loop
-    waiter._asyncio_future_blocking = True
-    return waiter
-
-
 @cython.final
-cdef class WokenTasks:
-    """The waiters whose tasks have yet to be resumed, oldest first."""
+cdef class Waiters:
+    """Makes one loop's waiters, and keeps the woken ones in order until their tasks resume."""
 
-    cdef inline int add(self, Waiter waiter) except -1:
+    def __cinit__(self, loop):
+        self.loop = loop
+        if loop is not None:
+            self.finished_future = loop.create_future()
+            self.finished_future.set_result(None)
+            self.loop_getter = self.finished_future.get_loop
+
+    cdef inline Waiter make(self):
+        """A waiter for an awaitable to yield to its task."""
+        cdef Waiter waiter = Waiter.__new__(Waiter)
+        waiter.get_loop = self.loop_getter
+        waiter._asyncio_future_blocking = True
+        return waiter
+
+    cdef inline int wake(self, Waiter waiter) except -1:
         waiter.sleep = WOKEN
-        if self.count:
-            self.last.next_woken = waiter
+        if self.woken_count:
+            self.last_woken.next_woken = waiter
         else:
-            self.first = waiter
-        self.last = waiter
-        self.count += 1
+            self.first_woken = waiter
+        self.last_woken = waiter
+        self.woken_count += 1
         return 0
 
-    cdef inline Waiter pop(self):
-        cdef Waiter waiter = self.first
-        self.first, waiter.next_woken = waiter.next_woken, None
-        self.count -= 1
-        if self.count == 0:
-            self.last = None
+    cdef inline Waiter pop_woken(self):
+        cdef Waiter waiter = self.first_woken
+        self.first_woken, waiter.next_woken = waiter.next_woken, None
+        self.woken_count -= 1
+        if self.woken_count == 0:
+            self.last_woken = None
         return waiter
+
+    cdef inline int resume_next(self) except -1:
+        return self.pop_woken().run_callbacks(self.finished_future)
 
     cdef int hand_to_loop(self) except -1:
         """Give each task a callback of its own. A closed loop takes none, so they are dropped."""
         cdef Waiter waiter
-        while self.count:
-            waiter = self.pop()
-            if not waiter.loop.is_closed():
+        while self.woken_count:
+            waiter = self.pop_woken()
+            if not self.loop.is_closed():
                 waiter.schedule_callbacks()
         return 0

@@ -39,4 +39,12 @@ static inline int aio_is_awaitable(PyObject *value) {
     return Py_TYPE(value)->tp_as_async && Py_TYPE(value)->tp_as_async->am_await;
 }
 
+/* Whether `callback` is the one with which asyncio's compiled task resumes. It asks its argument
+ * for the result and nothing else, and does so much faster if that is a plain asyncio future. */
+static inline int aio_is_task_wakeup(PyObject *callback, PyObject *task_type) {
+    if (!PyCFunction_CheckExact(callback)) return 0;
+    PyObject *owner = PyCFunction_GET_SELF(callback);
+    return owner && PyObject_TypeCheck(owner, (PyTypeObject *)task_type);
+}
+
 #endif
