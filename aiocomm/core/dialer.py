@@ -30,6 +30,7 @@ log = logging.getLogger("aiocomm.endpoint")
 _FIRST_RETRY_SECONDS = 0.005
 _LONGEST_RETRY_SECONDS = 0.25
 _SECONDS_PER_TARGET = 3.0  # A name may have several addresses, of which one never answers.
+_SECONDS_FOR_NEWS = 0.25
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,13 @@ class Dial:
     async def _run(self) -> None:
         try:
             await self._keep_trying()
+        except OSError:
+            if self._call is not None:
+                # The rank may have left because another one failed. That news comes by way of its
+                # neighbours, and must arrive first, or the wrong rank gets the blame.
+                self._throttle.release()
+                await asyncio.sleep(_SECONDS_FOR_NEWS)
+            raise
         finally:
             self._throttle.release()
 

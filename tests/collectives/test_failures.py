@@ -1,6 +1,7 @@
 """Disagreement, cancellation, deadlines and death give errors, never hangs."""
 
 import asyncio
+import itertools
 
 import numpy as np
 import pytest
@@ -57,6 +58,25 @@ async def test_ranks_that_disagree_all_get_an_error_naming_the_difference(placem
         await results(comm.barrier() for comm in parents)
 
 
+@one_loop
+@pytest.mark.parametrize("placement", ["shm", "mixed"])
+async def test_a_disagreement_is_found_by_ranks_that_signal_through_a_tree(placement):
+    async with world(20 if placement == "mixed" else 11, placement) as comms:
+        assert await results(comm.allreduce(1) for comm in comms) == [len(comms)] * len(comms)
+        requests = [comm.allreduce(SMALL, "max" if comm.rank == 10 else "sum") for comm in comms]
+        await errors(requests, MismatchError, "rank 10 ", "op='max'")
+
+
+@one_loop
+@pytest.mark.parametrize("late", [0, 1, 2])
+async def test_a_rank_that_disagrees_long_after_the_others_stalled_is_found(late):
+    async with world(3, "tcp") as comms:
+        others = [comm for comm in comms if comm.rank != late]
+        requests = [comm.allreduce(SMALL) for comm in others]
+        await until(lambda: comms[late]._membership.supervisor.stalls._heard)
+        await errors([*requests, comms[late].barrier()], MismatchError, f"rank {late} ")
+
+
 @every_placement
 @pytest.mark.parametrize("how", ["mismatch", "cancel", "abort"])
 async def test_shrink_gives_a_working_communicator_after_an_abort(placement, how):
@@ -102,14 +122,10 @@ async def test_a_collective_cancelled_at_any_point_lets_go_of_its_buffer(placeme
     assert not caplog.text
 
 
-async def test_the_sends_of_an_aborted_collective_are_not_logged_as_failures(transport, caplog):
-    async with world(2, transport) as (root, other):
-        send = root._topology._p2p.send
-
-        async def wait_for_match():
-            await send(b"a chunk", 1, "matched")
-
-        request = root._group.start(wait_for_match(), "broadcast")
+async def test_the_sends_of_an_aborted_collective_are_not_logged_as_failures(caplog):
+    # With so little credit, the sends wait for receives that the other rank never posts.
+    async with world(2, "tcp", max_unread_bytes="64KiB") as (root, other):
+        request = root.allreduce(LARGE)
         await until(lambda: other.worker.statistics().unread_messages)
         assert request.cancel()
         await until(lambda: not other.worker.statistics().unread_messages)
@@ -251,17 +267,22 @@ await asyncio.Event().wait()"""
 
 async def test_a_rank_told_to_wait_for_a_call_notices_when_the_caller_is_gone():
     async with world(8, "tcp") as comms:
-        # Three apart, so not connected yet. Rank 0 answers as if its own call were on its way.
+        caller, callee = next(
+            (caller, callee)
+            for callee, caller in itertools.combinations(range(8), 2)
+            if callee not in comms[caller]._job.endpoints
+        )
+        # The callee answers as if its own call were on its way.
         refused = asyncio.Event()
 
         def refuse(rank):
             refused.set()
             raise RefusalError("crossed")
 
-        comms[0].worker._listener.on_rank_call = refuse
-        receiving = comms[3].recv(0)
+        comms[callee].worker._listener.on_rank_call = refuse
+        receiving = comms[caller].recv(callee)
         await refused.wait()
-        await comms[0].worker.stop_listening()
+        await comms[callee].worker.stop_listening()
         with pytest.raises(PeerFailedError) as failure:
             await receiving
-        assert failure.value.rank == 0
+        assert failure.value.rank == callee

@@ -79,9 +79,7 @@ async def test_shared_inputs_are_not_staged():
 
 @one_loop
 async def test_ranks_that_cannot_map_each_others_arrays_stage_them():
-    with mock.patch(
-        "aiocomm.collectives.peer_slabs.opened_in", side_effect=PermissionError
-    ):
+    with mock.patch("aiocomm.collectives.peer_slabs.opened_in", side_effect=PermissionError):
         async with world(2) as comms:
             for use in USES:
                 table = inputs(2, 50_000, use)

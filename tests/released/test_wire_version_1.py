@@ -1,25 +1,21 @@
 """Peers of the released commit keep talking to new ones. `make test-released` builds it."""
 
 import asyncio
-import os
 from pathlib import Path
 
 import pytest
 
 from tests.released.conversations import ANYWHERE, IN_SHARED_MEMORY, converse
-from tests.support import certificates, peer_process
-
-RELEASED_TREE = os.environ.get("RELEASED_TREE")
+from tests.released.peers import needs_released_tree, released_process
+from tests.support import certificates
 
 RELEASED_PEER = """
     import runpy
-    for module in aiocomm, aiocomm._fast:
-        assert os.path.samefile(os.path.dirname(module.__file__), "aiocomm"), module
     await runpy.run_path(FILE)["converse"](*ARGUMENTS)
 """
 
 pytestmark = [
-    pytest.mark.skipif(not RELEASED_TREE, reason="`make test-released` runs this"),
+    needs_released_tree,
     pytest.mark.asyncio(loop_factories=["uvloop"]),
     pytest.mark.parametrize(
         ("name", "transport"),
@@ -36,9 +32,8 @@ def terms(name, transport, tmp_path):
 
 
 def released_peer(*arguments):
-    return peer_process(
+    return released_process(
         RELEASED_PEER,
-        prefix=["env", f"--chdir={RELEASED_TREE}", "PYTHONPATH=."],
         FILE=str(Path(__file__).with_name("conversations.py")),
         ARGUMENTS=arguments,
     )

@@ -21,7 +21,7 @@ WEAKENINGS = [
     ("memory_order_seq_cst", "store buffers", "lost wake-up"),
 ]
 
-pytestmark = pytest.mark.parametrize("name", HEADERS)
+every_header = pytest.mark.parametrize("name", HEADERS)
 
 
 def stress(name, checker, folder):
@@ -39,14 +39,22 @@ def stress(name, checker, folder):
     )
 
 
+@every_header
 @pytest.mark.parametrize("checker", CHECKERS)
 def test_no_race_wrong_byte_or_lost_wake_up(name, checker, tmp_path):
     result = stress(name, checker, tmp_path)
     assert result.returncode == 0, result.stderr
 
 
+@every_header
 @pytest.mark.parametrize(("ordering", "checker", "complaint"), WEAKENINGS)
 def test_a_weakened_ordering_is_caught(name, ordering, checker, complaint, tmp_path):
     header = HEADERS[name].read_text()
     (tmp_path / f"{name}.h").write_text(header.replace(ordering, "memory_order_relaxed"))
     assert complaint in stress(name, checker, tmp_path).stderr
+
+
+def test_a_weakened_count_in_the_tree_is_caught(tmp_path):
+    header = HEADERS["segment"].read_text()
+    (tmp_path / "segment.h").write_text(header.replace("_acq_rel", "_relaxed"))
+    assert "data race" in stress("segment", "thread sanitizer", tmp_path).stderr

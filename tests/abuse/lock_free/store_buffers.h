@@ -58,6 +58,7 @@ static uint64_t load_past_buffer(const void *place, size_t size) {
 #undef atomic_store_explicit
 #undef atomic_load_explicit
 #undef atomic_exchange_explicit
+#undef atomic_fetch_add_explicit
 #undef atomic_compare_exchange_strong
 #undef atomic_thread_fence
 #define atomic_store_explicit(place, value, order) \
@@ -65,6 +66,8 @@ static uint64_t load_past_buffer(const void *place, size_t size) {
 #define atomic_load_explicit(place, order) load_past_buffer((void *)(place), sizeof *(place))
 #define atomic_exchange_explicit(place, value, order) \
     (drain_stores(), __atomic_exchange_n(place, value, __ATOMIC_SEQ_CST))
+#define atomic_fetch_add_explicit(place, value, order) \
+    (drain_stores(), __atomic_fetch_add(place, value, __ATOMIC_SEQ_CST))
 #define atomic_compare_exchange_strong(place, expected, value) \
     (drain_stores(),                                           \
      __atomic_compare_exchange_n(place, expected, value, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))

@@ -17,7 +17,7 @@
 static void before_sleeping(void) {}
 #endif
 
-enum { MOST_THREADS = 3 };
+enum { MOST_THREADS = 66 };
 enum { SILENT, RUNG, AWAITED };
 
 static int bells[MOST_THREADS], awake;
