@@ -119,6 +119,7 @@ async def test_probe_describes_the_next_message_and_consumes_nothing(pair):
     assert pair.server.probe() is None
     for status in pair.server.probe(9), pair.server.probe(ANY), pair.server.probe(1, mask=1):
         assert status == Status(9, 120, pair.server)
+        assert hash(status) == hash(Status(9, 120, pair.server))
     assert (await pair.server.recv(9)).shape == (3, 5)
     assert pair.server.probe(ANY) is None
 

@@ -8,8 +8,12 @@ from cpython.tuple cimport PyTuple_SET_ITEM
 
 cdef extern from "Python.h":
     """
-    static inline PyObject *aio_allocate(PyObject *type, Py_ssize_t size) {
-        return ((PyTypeObject *)type)->tp_alloc((PyTypeObject *)type, size);
+    static inline PyObject *aio_allocate_tuple(PyObject *type, Py_ssize_t size) {
+        PyObject *tuple = ((PyTypeObject *)type)->tp_alloc((PyTypeObject *)type, size);
+    #if PY_VERSION_HEX >= 0x030E0000
+        if (tuple) ((PyTupleObject *)tuple)->ob_hash = -1; /* zero would pass for a cached hash */
+    #endif
+        return tuple;
     }
 
     static inline const char *aio_ascii_of(PyObject *text, Py_ssize_t *size) {
@@ -20,7 +24,7 @@ cdef extern from "Python.h":
     """
     # The characters of a str where they lie, or NULL unless it is stored as plain ASCII.
     const char* ascii_of "aio_ascii_of"(object text, Py_ssize_t* size)
-    object aio_allocate(object kind, Py_ssize_t size)
+    object aio_allocate_tuple(object kind, Py_ssize_t size)
     Py_ssize_t Py_REFCNT(PyObject* value)
     Py_ssize_t deque_length "Py_SIZE"(PyObject* deque)
     Py_ssize_t PyDict_GET_SIZE(dict mapping)
@@ -42,7 +46,7 @@ cdef inline void fill_new_sequence(sequence, Py_ssize_t index, item) noexcept:
 
 cdef inline object new_record(kind, first, second, third):
     """An instance of a named tuple of three, without the cost of its Python constructor."""
-    record = aio_allocate(kind, 3)
+    record = aio_allocate_tuple(kind, 3)
     Py_INCREF(first)
     PyTuple_SET_ITEM(record, 0, first)
     Py_INCREF(second)
