@@ -7,9 +7,10 @@ cdef extern from "aiocomm/_system/cpython/awaiting.h":
     ctypedef object (*aio_step_fn)(object awaitable, bint has_one_holder, int* finished)
     void aio_install_await(PyTypeObject* kind, aio_step_fn step)
     bint aio_is_awaitable(object value)
+    bint aio_is_task_wakeup(object callback, object task_type)
 
 
-cdef inline int mark_as_awaited(future, bint is_awaited) except -1:
-    """A task accepts a yielded future only if this mark is set, and then clears it."""
-    future._asyncio_future_blocking = is_awaited
+cdef inline int accept_yielded(future) except -1:
+    """Awaiting a future marks it, and whoever steps the coroutine clears the mark."""
+    future._asyncio_future_blocking = False
     return 0
