@@ -23,7 +23,7 @@ def direct_allgather(team: Team, blocks: Sequence[Region]) -> None:
 def doubling_allgather(team: Team, blocks: Sequence[Region]) -> None:
     """Bruck's algorithm: in each round, fetch about as many blocks as this rank already has."""
     blocks = team.from_own(blocks)
-    for held, count in reversed(halvings(team.size)):
+    for held, count in reversed(halvings(team)):
         team.exchange(
             blocks[:count], team.rank - held, blocks[held : held + count], team.rank + held
         )
@@ -36,9 +36,16 @@ def ring_allgather(ring: Team, blocks: Sequence[Region]) -> None:
         ring.exchange([blocks[-step]], ring.rank + 1, [blocks[-step - 1]], ring.rank - 1)
 
 
-def halvings(size: int) -> list[tuple[int, int]]:
-    """Halve `size` until 1 is left. Gives the larger and the smaller half of each step."""
-    if size == 1:
-        return []
-    larger = (size + 1) // 2
-    return [(larger, size - larger), *halvings(larger)]
+def halvings(team: Team) -> list[tuple[int, int]]:
+    """Halve the team until 1 is left. Gives the larger and the smaller half of each step.
+
+    The larger half is also the distance to that step's partner. It is a multiple of the period for
+    as long as it can be, so the steps that move the most stay within a machine.
+    """
+    size, steps = team.size, []
+    for unit in team.period, 1:
+        while size > unit:
+            larger = (size // unit + 1) // 2 * unit
+            steps.append((larger, size - larger))
+            size = larger
+    return steps

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from aiocomm._fast import STAGE_BYTES
 from aiocomm.collectives.algorithms.allgather import direct_allgather, doubling_allgather
 from aiocomm.collectives.algorithms.host import Host
 from aiocomm.collectives.algorithms.plan import Plan
@@ -16,11 +17,16 @@ from aiocomm.collectives.algorithms.reduce_scatter import (
     direct_reduce_scatter,
     halving_reduce_scatter,
 )
-from aiocomm.collectives.algorithms.regions import Region
+from aiocomm.collectives.algorithms.regions import CACHE_LINE, Region
 from aiocomm.collectives.algorithms.team import Team
 from aiocomm.collectives.algorithms.trees import WIDE, k_nomial_tree, tree_broadcast, tree_reduce
 
 Allreduce: TypeAlias = Callable[[Team, Region, Region, int], None]
+
+STAGED_BYTES = 1 << 20
+"""The largest slice of a two-level allreduce."""
+MOST_BLOCKS = (STAGE_BYTES - STAGED_BYTES) // CACHE_LINE - 2
+"""Such a slice still fits a stage if it is padded for so many blocks, over all rails and hosts."""
 
 
 def exchange_allreduce(team: Team, source: Region, target: Region, divisor: int) -> None:
@@ -78,6 +84,7 @@ def halving_allreduce(team: Team, source: Region, target: Region, divisor: int) 
 def two_level_allreduce(
     plan: Plan,
     hosts: Sequence[Sequence[int]],
+    period: int,
     rails: int,
     across: Allreduce,
     source: Region,
@@ -93,17 +100,17 @@ def two_level_allreduce(
     divisor = sum(map(len, hosts))
     rail = [members[host.rank % rails] for members in hosts]
     if host.size == 1:
-        across(Team(plan, rail), blocks[0], sums[0], divisor)
+        across(Team(plan, rail, period), blocks[0], sums[0], divisor)
         return
     dealt = host.deal(dict(enumerate(blocks)))
     if host.rank < rails:
         total = plan.scratch(blocks[host.rank])
         plan.fold(total, dealt)
-        across(Team(plan, rail), total, sums[host.rank], divisor)
+        across(Team(plan, rail, period), total, sums[host.rank], divisor)
         plan.copy(host.stage(total), sums[host.rank])
     else:
         # This rank must lag as far as the rails do, to meet them at the same step of the segment.
         stand_in = Plan(rail[0])
-        across(Team(stand_in, rail), blocks[0], sums[0], divisor)
+        across(Team(stand_in, rail, period), blocks[0], sums[0], divisor)
         plan.rounds += stand_in.rounds
     host.collect(dict(enumerate(sums)))

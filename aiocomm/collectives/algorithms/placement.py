@@ -19,8 +19,10 @@ class Placement(NamedTuple):
     @classmethod
     def of(cls, machines: Iterable[Hashable]) -> Placement:
         """Place each rank on its machine, with no shared segments."""
-        groups = grouped(machines)
-        return cls(groups, [[rank] for rank in range(sum(map(len, groups)))])
+        return cls(grouped(machines), []).without_segments()
+
+    def without_segments(self) -> Placement:
+        return self._replace(hosts=[[rank] for rank in range(self.size)])
 
     @property
     def size(self) -> int:
@@ -38,6 +40,24 @@ class Placement(NamedTuple):
     def ring(self) -> list[int]:
         """Return all ranks, ordered so that a ring crosses the network as seldom as it can."""
         return [rank for ranks in self.machines for rank in ranks]
+
+    def hosts_by_machine(self) -> list[list[list[int]]]:
+        led_by = {host[0]: host for host in self.hosts}
+        return [[led_by[rank] for rank in ranks if rank in led_by] for ranks in self.machines]
+
+    def visits(self) -> list[int]:
+        """Return how many runs of consecutive ranks each machine has."""
+        return [len(set(ranks).difference(rank + 1 for rank in ranks)) for ranks in self.machines]
+
+
+def interleaved(machines: Sequence[Sequence[_T]]) -> tuple[list[_T], int]:
+    """Return an order for the machines' members, and its `period` as a Team has it.
+
+    The machines take turns if they all have as many members.
+    """
+    if len(set(map(len, machines))) > 1:
+        return [member for members in machines for member in members], 1
+    return [member for turn in zip(*machines, strict=True) for member in turn], len(machines)
 
 
 def grouped(keys: Iterable[Hashable]) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """What an algorithm writes: one rank's steps for one slice of a collective's data.
 
-The engine goes through the steps once for each slice. Every `wait` begins a new *round*, and a later
-round may lag behind by some slices. That overlaps one slice's journey with the work on the next.
+The engine goes through the steps once for each slice. Every `wait` begins a new *round*, and a
+later round may lag behind by some slices. So one slice's journey overlaps the work on the next.
 """
 
 from __future__ import annotations

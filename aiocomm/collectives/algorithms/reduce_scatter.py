@@ -1,6 +1,6 @@
-"""Reduce-scatter, which is also the first half of a large allreduce.
+"""Reduce-scatter, which is also the first half of a large allreduce or reduce.
 
-Each algorithm reduces all ranks' `blocks[r]` into the `target` of rank r.
+A reduce-scatter reduces all ranks' `blocks[r]` into the `target` of rank r.
 """
 
 from __future__ import annotations
@@ -18,6 +18,19 @@ def direct_reduce_scatter(
 ) -> None:
     """Send `blocks[r]` straight to rank r, which reduces them all at once, in rank order."""
     team.plan.fold(target, deal(team, blocks), divisor)
+
+
+def direct_reduce(team: Team, source: Region, target: Region, root: int) -> None:
+    """Each rank reduces one block in rank order, and sends the result to `root`."""
+    plan, sums = team.plan, target.cut(team.size)
+    own = sums[root] if team.rank == root else plan.scratch(sums[team.rank])
+    direct_reduce_scatter(team, source.cut(team.size), own, team.size)
+    if team.rank == root:
+        for other in team.others:
+            team.recv([sums[other]], other)
+    else:
+        team.send([own], root)
+    plan.wait()
 
 
 def deal(team: Team, blocks: Sequence[Region]) -> list[Region]:
@@ -40,7 +53,7 @@ def halving_reduce_scatter(
     This is recursive halving on a ring, which works for any number of ranks.
     """
     plan, sums = team.plan, team.from_own(blocks)
-    for kept, count in halvings(team.size):
+    for kept, count in halvings(team):
         theirs = plan.scratch_for_each(sums[:count])
         team.exchange(sums[kept:], team.rank + kept, theirs, team.rank - kept)
         ours = sums[:kept]
@@ -53,8 +66,9 @@ def halving_reduce_scatter(
             *(joined(each[:count]) for each in (sums, ours, theirs)), strict=True
         ):
             plan.fold(total, inputs)
-        if count < kept and sums is not ours:
-            plan.copy(sums[count], ours[count])
+        if sums is not ours:
+            for total, block in zip(joined(sums[count:]), joined(ours[count:]), strict=True):
+                plan.copy(total, block)
 
 
 def ring_reduce_scatter(ring: Team, blocks: Sequence[Region], target: Region, divisor: int) -> None:

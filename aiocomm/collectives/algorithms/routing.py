@@ -66,7 +66,7 @@ def _bruck(
     count, unit = len(groups), 1
 
     def bundle(sender: int, hop: int) -> list[int]:
-        # A record for all is at every group that it has passed, so it need not go further than this.
+        # A record for all stays at every group that it passes, so it need go no further than this.
         farthest = count if traffic.is_personal else min(count, unit * radix)
         records = []
         for distance in range(hop, farthest):

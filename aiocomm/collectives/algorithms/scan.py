@@ -1,4 +1,4 @@
-"""Inclusive scan of large data. For an average, rank r divides by r + 1."""
+"""Inclusive scan. For an average, rank r divides by r + 1."""
 
 from __future__ import annotations
 
@@ -19,6 +19,22 @@ def chain_scan(chain: Team) -> None:
         inputs = inputs[:1]
         chain.exchange(inputs, chain.rank + 1, [], 0)
     plan.fold(OUTPUT, inputs, chain.rank + 1)
+
+
+def doubling_scan(team: Team) -> None:
+    """Hillis and Steele's algorithm: in round k, add the sum of the rank that is 2**k lower."""
+    plan, prefix = team.plan, INPUT
+    total, theirs = plan.scratch(INPUT), plan.scratch(INPUT)
+    for distance in (1 << bit for bit in range((team.size - 1).bit_length())):
+        if team.rank + distance < team.size:
+            team.send([prefix], team.rank + distance)
+        if team.rank >= distance:
+            team.recv([theirs], team.rank - distance)
+        plan.wait()
+        if team.rank >= distance:
+            plan.fold(total, [theirs, prefix])
+            prefix = total
+    plan.fold(OUTPUT, [prefix], team.rank + 1)
 
 
 def transposed_scan(team: Team) -> None:

@@ -14,13 +14,14 @@ _T = TypeVar("_T")
 class Team:
     """Some of a communicator's ranks, renumbered from 0 in the order of `members`.
 
-    The methods take the new numbers, modulo the size.
+    The methods take the new numbers, modulo the size. Members that are a multiple of `period` apart
+    are on one machine, if `period` is more than 1.
     """
 
-    def __init__(self, plan: Plan, members: Sequence[int]) -> None:
+    def __init__(self, plan: Plan, members: Sequence[int], period: int = 1) -> None:
         self.plan = plan
         self.members = members
-        self.size = len(members)
+        self.size, self.period = len(members), period
         self.rank = members.index(plan.rank)
         self.others = self.from_own(range(self.size))[1:]
         """Starting with the next rank, so that not all ranks turn to the same one first."""

@@ -47,7 +47,12 @@ def k_nomial_tree(members: Sequence[int], rank: int, radix: int) -> Tree:
 
 
 def two_level_tree(groups: Sequence[Sequence[int]], rank: int, radix: int) -> Tree:
-    """Join the groups' first ranks in one tree, and hang a tree of each group below its first."""
+    """Join the groups' first ranks in one tree, and hang a tree of each group below its first.
+
+    A chain goes through all of one group before the next, so that no rank has two children.
+    """
+    if radix == CHAIN:
+        return k_nomial_tree([member for group in groups for member in group], rank, CHAIN)
     size, own = sum(map(len, groups)), next(group for group in groups if rank in group)
     within = k_nomial_tree(own, rank, radix)
     if within.parent is not None:

@@ -92,6 +92,15 @@ class Call(NamedTuple):
         each, extra = divmod(self.nbytes // ITEM_BYTES, size)
         return (rank * each + min(rank, extra)) * ITEM_BYTES, (each + (rank < extra)) * ITEM_BYTES
 
+    def longest(self, size: int) -> int:
+        """Return the size of the data that is sliced."""
+        if self.name == "reduce_scatter":
+            return self.part(0, size)[1]
+        return max(self.ragged, default=self.nbytes)
+
+    def planned(self, size: int) -> int:
+        return planned_bytes(self.longest(size))
+
 
 def planned_bytes(nbytes: int) -> int:
     """Return the size that the engine asks the planner about."""

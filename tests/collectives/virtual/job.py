@@ -14,6 +14,7 @@ from tests.collectives.virtual.calls import Call, World
 from tests.collectives.virtual.executor import Executor, Planning
 from tests.collectives.virtual.memory import Piece, PlanError, Sum, added
 from tests.collectives.virtual.network import Event, Network
+from tests.collectives.virtual.numpy_check import check_against_numpy
 from tests.collectives.virtual.workspace import Host, Workspace
 
 
@@ -118,6 +119,7 @@ def _check_ends(ranks: Sequence[Executor], hosts: Sequence[Host]) -> None:
 
 def _check_results(ranks: Sequence[Executor], call: Call, is_in_order: bool) -> None:
     first: list[Piece] | None = None
+    sums: set[Sum] = set()
     for rank in ranks:
         workspace = rank.workspace
         dest = rank.rank if call.is_personal else 0
@@ -146,3 +148,5 @@ def _check_results(ranks: Sequence[Executor], call: Call, is_in_order: bool) -> 
             if call.is_half and total.roundings > 1:
                 raise PlanError(f"{where} is rounded {total.roundings} times")
             start += length
+            sums.add(total)
+    check_against_numpy(sums, len(ranks), call.is_half, is_in_order)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 
@@ -22,6 +22,7 @@ class Sum:
     is_in_order: bool = True
     roundings: int = 0
     divisor: int = 1
+    terms: tuple[Sum, ...] = field(default=(), repr=False)
 
 
 @functools.cache
@@ -42,7 +43,7 @@ def added(terms: tuple[Sum, ...], divisor: int) -> Sum:
             raise PlanError("an average is added to")
         is_in_order &= not ranks or term.ranks == 1 << ranks.bit_length()
         ranks |= term.ranks
-    return Sum(ranks, is_in_order, 1 + max(term.roundings for term in terms), divisor)
+    return Sum(ranks, is_in_order, 1 + max(term.roundings for term in terms), divisor, terms)
 
 
 class Arriving(NamedTuple):
