@@ -425,6 +425,8 @@ class Communicator(SlowPaths):
         try:
             if in_order and self._group is not None:
                 await self._finish_work()
+            if self._group is not None and self._job.memberships == [self._membership]:
+                await self._job.deliver_failures()
             finished = in_order
         finally:
             if self._group is not None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import contextlib
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -16,7 +17,7 @@ from aiocomm.address import Address
 from aiocomm.collectives.recovery.beacons import Beacons
 from aiocomm.collectives.recovery.lifelines import Lifelines
 from aiocomm.collectives.rendezvous.records import AddressRecord
-from aiocomm.core.dialer import Dial, RankCall
+from aiocomm.core.dialer import SECONDS_FOR_NEWS, Dial, RankCall
 from aiocomm.core.listener import RefusalError
 from aiocomm.core.records import Peer
 from aiocomm.core.worker import Endpoint, Worker
@@ -32,6 +33,9 @@ class Observer(Protocol):
 
     def on_job_proof(self, member: int) -> None:
         """There is proof that `member` is out of the job for good."""
+
+    def on_job_call(self, member: int) -> None:
+        """`member` is connecting to this rank, and has missed what others were told so far."""
 
     def read_control_messages(self) -> None:
         """Handle the control messages that have arrived, without waiting for the loop."""
@@ -88,6 +92,17 @@ class Job:
         self._left_out |= ranks
         for rank in ranks.intersection(self.failures):
             self._lifelines.withdraw(rank)
+
+    async def deliver_failures(self) -> None:
+        """Give the connections that are being made a moment to carry the news of any failure.
+
+        A peer that saw one of them end without that news would blame this rank.
+        """
+        if self.failures:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(SECONDS_FOR_NEWS):
+                    for endpoint in list(self.endpoints.values()):
+                        await endpoint._settled.wait()
 
     def close(self) -> None:
         """Prove to the others that this rank is out for good. The loop may be closed already."""
@@ -181,7 +196,10 @@ class Job:
             raise RefusalError("not a living rank of this job")
         endpoint = self.endpoints.get(rank)
         if endpoint is None:
-            return self._new_endpoint(rank)
+            endpoint = self._new_endpoint(rank)
+            for membership in self.memberships:
+                membership.on_job_call(rank)
+            return endpoint
         # When two ranks dial each other at once, the lower one's connection wins.
         if endpoint._settled.is_set() or (rank in self._dialled and self.rank < rank):
             raise RefusalError("crossed")

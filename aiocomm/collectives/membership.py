@@ -107,6 +107,12 @@ class Membership:
         )
         self.agreement.on_unreachable(rank)
 
+    def on_job_call(self, member: int) -> None:
+        if member in self.peers.ranks:
+            for rank in self.failed:
+                reason = self._job.failures[self.peers.members[rank]]
+                self._control.send([self.peers.ranks[member]], "failed", rank, reason)
+
     def on_job_proof(self, member: int) -> None:
         if member in self.peers.ranks:
             self.agreement.on_gone([self.peers.ranks[member]])

@@ -30,7 +30,8 @@ log = logging.getLogger("aiocomm.endpoint")
 _FIRST_RETRY_SECONDS = 0.005
 _LONGEST_RETRY_SECONDS = 0.25
 _SECONDS_PER_TARGET = 3.0  # A name may have several addresses, of which one never answers.
-_SECONDS_FOR_NEWS = 0.25
+SECONDS_FOR_NEWS = 0.25
+"""How long the news of a rank's failure is given to reach another rank."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Dial:
                 # The rank may have left because another one failed. That news comes by way of its
                 # neighbours, and must arrive first, or the wrong rank gets the blame.
                 self._throttle.release()
-                await asyncio.sleep(_SECONDS_FOR_NEWS)
+                await asyncio.sleep(SECONDS_FOR_NEWS)
             raise
         finally:
             self._throttle.release()

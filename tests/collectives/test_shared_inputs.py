@@ -1,6 +1,7 @@
 """Reductions whose inputs are shared arrays, which the other ranks read where they lie."""
 
 import itertools
+import mmap
 from unittest import mock
 
 import numpy as np
@@ -28,7 +29,7 @@ def segment_stages_touched():
     with open("/proc/self/smaps") as smaps:
         regions = smaps.read().split("/memfd:aiocomm")[1:]
     sizes = [{line.split()[0]: line.split()[-2] for line in r.splitlines()[1:6]} for r in regions]
-    segment_kib = aiocomm._fast.segment_memory_size(2) // 1024
+    segment_kib = -(-aiocomm._fast.segment_memory_size(2) // mmap.PAGESIZE) * mmap.PAGESIZE // 1024
     return sum(int(size["Rss:"]) for size in sizes if int(size["Size:"]) == segment_kib) * 1024
 
 
