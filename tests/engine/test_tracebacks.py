@@ -14,6 +14,7 @@ async def test_each_frame_is_the_function_that_the_one_before_it_called(pair):
     assert [frame.name.rpartition(".")[2] for frame in frames] == [
         "recv_into",
         "start_receive",
+        "prepare_receive",
         "check_can_hold",
         "check_runs_apart",
         "check_elements_apart",

@@ -61,7 +61,7 @@ async def test_a_large_array_is_encrypted_from_its_own_memory(pair):
     out = np.empty_like(data)
     await asyncio.gather(pair.server.recv_into(out), pair.client.send(data))
     assert (out == data).all()
-    assert pair.client.statistics().staging_copies == 1  # its envelope
+    assert pair.client.statistics().staging_copies == 0
 
 
 async def test_messages_that_share_a_read_are_all_delivered_while_the_socket_is_quiet(tls):

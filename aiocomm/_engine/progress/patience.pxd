@@ -1,12 +1,12 @@
 @cython.final
 cdef class Patience:
     cdef uint64_t limit  # the `spin` option
-    cdef uint64_t window  # at most `limit`, and less while waits have been far longer than that
+    cdef uint64_t window  # how long to poll before sleeping; less while waits have been long
     cdef bint is_rationed
 
     cdef int64_t credit  # the time that may yet go on spinning
     cdef bint has_credit
-    cdef uint64_t funded_at, looked_at, rewarded_at
+    cdef uint64_t funded_at, began_at, looked_at, rewarded_at
     cdef bint is_spinning
     cdef uint64_t free_until
 

@@ -3,6 +3,10 @@
 # Spinning saves a sleep and a wake-up, and costs the whole wait. So it is paid for out of a credit,
 # which grows by what it saves. A tight exchange earns more than it spends. Requests that come at a
 # steady pace earn less, and then the worker sleeps between them.
+#
+# On a busy virtual machine a wake-up can take longer than `limit`. Two peers that both slept once
+# would then each outwait the other's spin for ever. So a tight exchange also saves up a longer
+# window, in which to outlast a peer that is held up.
 
 cdef enum:
     DEFAULT_SPIN = 200 * MICROSECOND  # a user who asks for more wants busy waits, at any cost
@@ -11,6 +15,7 @@ cdef enum:
     MOST_CREDIT = 2 * MILLISECOND
     TIME_PER_FREE_CREDIT = 64  # this share of all time goes on finding out if spinning pays again
     DEAREST_LOOK = 10 * MICROSECOND  # any more time between two went to other tasks or processes
+    LONGEST_WINDOW = 10  # times `limit`
     LONGEST_FREE_WAIT = 2 * MILLISECOND
 
 
@@ -32,7 +37,9 @@ cdef class Patience:
 
     cdef inline void note_idle(self, uint64_t now) noexcept:
         """There is nothing to do, and the scheduler is going to look again."""
-        if self.is_spinning and now >= max(self.looked_at, self.free_until):
+        if not self.is_spinning:
+            self.began_at = now
+        elif max(self.looked_at, self.free_until) <= now < self.began_at + self.limit:
             self.credit -= min(now - self.looked_at, <uint64_t>DEAREST_LOOK)
             if self.credit <= 0:
                 self.credit = self.has_credit = 0
@@ -40,17 +47,26 @@ cdef class Patience:
         self.looked_at = now
 
     cdef inline void note_progress(self) noexcept:
+        if not self.is_spinning:
+            return
+        cdef uint64_t wait = self.looked_at - self.began_at
+        cdef uint64_t interval = self.looked_at - self.rewarded_at
+        self.is_spinning = False
+        self.rewarded_at = self.looked_at
         # One sleep would have covered a whole burst, so its later messages earn little.
-        if self.is_spinning:
-            self.is_spinning = False
-            self.earn(min(2 * (self.looked_at - self.rewarded_at), <uint64_t>COST_OF_SLEEP))
-            self.rewarded_at = self.looked_at
+        self.earn(min(2 * interval, <uint64_t>COST_OF_SLEEP))
+        if wait > self.limit:
+            self.window = max(self.window, self.limit + wait) - wait
+        elif self.is_rationed:
+            self.window = min(
+                self.window + min(interval, self.limit) // 2, LONGEST_WINDOW * self.limit
+            )
 
     cdef inline void note_going_to_sleep(self) noexcept:
         self.is_spinning = False
 
     cdef inline void note_woken_after(self, uint64_t wait) noexcept:
-        self.window = self.limit if wait < 2 * self.limit else self.window // 2
+        self.window = max(self.window // 2, self.limit if wait < 2 * self.limit else 0)
         # Spinning would have paid. This is how two sleepers find their way back to a tight exchange.
         if wait < COST_OF_SLEEP:
             self.earn(COST_OF_SLEEP - wait)

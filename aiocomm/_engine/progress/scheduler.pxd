@@ -70,6 +70,7 @@ cdef class Scheduler(LoopBinding):
     cdef Patience patience
     cdef void* expected  # the work whose wait is free; it is only compared
     cdef uint64_t backoff_until, backoff
+    cdef int yields_on_probation
     cdef int spin_misses, spins_to_skip
     cdef bint crowded  # other processes want this core
 

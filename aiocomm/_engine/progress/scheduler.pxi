@@ -10,6 +10,7 @@ cdef enum:
     SPIN_BEFORE_YIELD = 3 * MICROSECOND
     YIELD_THAT_SWITCHED = 2 * MICROSECOND
     YIELD_THAT_HURT = 2 * MILLISECOND
+    YIELDS_ON_PROBATION = 32
     SHORTEST_BACKOFF = MILLISECOND
     LONGEST_BACKOFF = 64 * MILLISECOND
     LOOKS_PER_POLL = 32
@@ -425,14 +426,19 @@ cdef class Scheduler(LoopBinding):
         yield_to_other_processes()
         cdef uint64_t away = aio_now() - now
         self.crowded = away > YIELD_THAT_SWITCHED
-        if away > YIELD_THAT_HURT:
-            # Another process kept the core for its whole time slice. Sleeping would have got the
-            # core back sooner, so stop spinning for a while, and for longer if it happens again.
+        if away <= YIELD_THAT_HURT:
+            self.yields_on_probation -= self.yields_on_probation > 0
+            return
+        # Another process keeps the core for whole time slices. Sleeping would get it back sooner, so
+        # stop spinning for a while, and for longer if it goes on. One such loss among many yields is
+        # more likely a hypervisor's doing, and sleeping would make that worse.
+        if self.yields_on_probation:
             if now - self.backoff_until > LONGEST_BACKOFF:
                 self.backoff = SHORTEST_BACKOFF
             else:
                 self.backoff = min(4 * self.backoff, <uint64_t>LONGEST_BACKOFF)
             self.backoff_until = now + away + self.backoff
+        self.yields_on_probation = YIELDS_ON_PROBATION
 
     @cython.final
     cdef int spin_in_await(self, Runnable awaited) except -1:
