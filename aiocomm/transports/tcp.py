@@ -8,6 +8,7 @@ the peer's kernel answers whatever its program is doing.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import socket
 import struct
@@ -18,7 +19,9 @@ from aiocomm._system.linux.socket_calls import (
     MAX_KEEPALIVE_PROBES,
     MAX_KEEPALIVE_SECONDS,
     keep_alive,
+    send_unpaced,
 )
+from aiocomm.transports.sockets import is_loopback
 from aiocomm.transports.wireup import HandshakeLink
 
 _KEEP_OPEN_SECONDS = 60  # A NAT takes much longer than this to forget an idle connection.
@@ -114,6 +117,9 @@ class TlsLink(TcpLink, TlsSocketLink):
 
 def take_over(link: HandshakeLink, segment_size: int, watch: Watch, in_process: bool) -> TcpLink:
     """Make the link that carries frames on the handshake's connection, in TLS if that uses it."""
+    with contextlib.suppress(OSError):  # The link will report a connection that has ended.
+        if is_loopback(link.socket.getpeername()[0]):
+            send_unpaced(link.socket)
     if link.session is None:
         return TcpLink("tcp", link.take_socket(), segment_size, watch, in_process)
     secured = TlsLink("tls", link.take_socket(), segment_size, watch, in_process)

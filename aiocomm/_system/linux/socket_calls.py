@@ -29,6 +29,11 @@ def keep_alive(sock: socket.socket, idle: int, interval: int, probes: int) -> No
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
+def send_unpaced(sock: socket.socket) -> None:
+    """Use a congestion control that never holds data back for a timer, as BBR does."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 def local_address(name: str) -> str:
     """Return an address for a Unix socket that leaves no file behind, even after SIGKILL."""
     return f"\0{name}"

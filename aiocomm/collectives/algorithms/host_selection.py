@@ -81,7 +81,7 @@ def _reduction(
         everyone.plan.slices_parts = True
         parts = {owner: INPUT.rows_of(owner) for owner in range(size)}
         host.reduce_blocks(everyone, parts, OUTPUT.rows_of(rank))
-    elif name == "scan" and (size <= SEGMENT_FAN or is_half or nbytes <= 4 * _KIB):
+    elif name == "scan" and (size <= 4 or is_half or nbytes <= 4 * _KIB):
         host.reduce_prefix(
             everyone := ranks(min(max(nbytes // 4, 16 * _KIB), 128 * _KIB)), rank + 1
         )

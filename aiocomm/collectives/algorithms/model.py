@@ -16,6 +16,7 @@ _MICROSECOND, _NANOSECOND = 1e-6, 1e-9
 _FOLD_PER_BYTE = 0.04 * _NANOSECOND
 _COPY_PER_BYTE = 0.1 * _NANOSECOND
 _CORES = 2  # that are assumed for ranks which exchange messages within one machine
+_BOTH_ENDS = 1.7  # the processor's work for a message, against its sender's share of that
 
 
 class Cost(NamedTuple):
@@ -53,11 +54,11 @@ class Medium(NamedTuple):
         work += cost.folded * _FOLD_PER_BYTE + cost.copied * _COPY_PER_BYTE
         if self is LOOPBACK:
             # There is no wire, and the processor does all the work for every rank.
-            work *= max(1, cost.ranks / _CORES)
+            work *= max(1, cost.ranks * _BOTH_ENDS / _CORES)
         return cost.rounds * self.latency + work
 
 
-LOOPBACK = Medium(3 * _MICROSECOND, 8 * _MICROSECOND, 0.25 * _NANOSECOND, 512 << 10, 2)
+LOOPBACK = Medium(3 * _MICROSECOND, 5 * _MICROSECOND, 0.22 * _NANOSECOND, 512 << 10, 2)
 NETWORK = Medium(25 * _MICROSECOND, 5 * _MICROSECOND, 0.4 * _NANOSECOND, 1 << 20, 8, 5)
 
 

@@ -18,6 +18,8 @@ from aiocomm.collectives.algorithms.trees import WIDE
 
 _LEAST_RIDING_BYTES = 128
 _RECORD_BYTES = 64 << 10
+_FORWARDED_BYTES = 32 << 10
+"""Above this, passing a record on costs more than a second phase that sends it directly."""
 _BUNDLE_BYTES = 256 << 10
 """What rides is limited so that the records of one message have about this much at most."""
 _GATHERED_BYTES = 1 << 20
@@ -27,18 +29,16 @@ _MOST_ROUNDS = 5
 
 def plan_opening(site: Site, name: str, root: int) -> Plan:
     plan, size = Plan(site.rank), site.size
-    groups = _groups_for_alltoall(site) if name == "alltoall" else _groups(site, root)
+    groups = _groups_for_alltoall(site) if name == "alltoall" else _groups(site)
     radix = _radix(site, len(groups))
-    if name == "alltoall" and size <= FEW:
-        radix, bundled = FEW, 1
-    elif name == "alltoall":
-        bundled = (size - 1) * max(map(len, groups))
-    elif name == "broadcast" or (name != "allgather" and len(groups) == 1 and size <= WIDE):
-        bundled = 1
+    if name == "broadcast":
+        riding = _RECORD_BYTES
+    elif len(groups) == size <= FEW:
+        radix, riding = FEW, _RECORD_BYTES
     else:
-        bundled = size - 1
-    riding = min(_RECORD_BYTES, _BUNDLE_BYTES // max(1, bundled)) - ENVELOPE_BYTES
-    plan.riding_bytes, plan.records = max(_LEAST_RIDING_BYTES, riding), size
+        bundled = (size - 1) * (max(map(len, groups)) if name == "alltoall" else 1)
+        riding = min(_FORWARDED_BYTES, _BUNDLE_BYTES // bundled)
+    plan.riding_bytes, plan.records = max(_LEAST_RIDING_BYTES, riding - ENVELOPE_BYTES), size
     route(plan, groups, radix, Traffic(site.rank, size, *parties(name, root, size)))
     return plan
 
@@ -49,7 +49,7 @@ def can_gather(site: Site, nbytes: int) -> bool:
 
 def gather_inputs(site: Site, plan: Plan) -> list[Region]:
     """Pass every rank's whole input to all, as records."""
-    groups, everyone = _groups(site, 0), range(site.size)
+    groups, everyone = _groups(site), range(site.size)
     plan.riding_bytes, plan.records = plan.slice_bytes, site.size
     route(plan, groups, _radix(site, len(groups)), Traffic(site.rank, site.size, everyone, None))
     return [INPUT if rank == site.rank else Region(Space.RECORD, rank) for rank in everyone]
@@ -57,25 +57,28 @@ def gather_inputs(site: Site, plan: Plan) -> list[Region]:
 
 def gathering_cost(site: Site, nbytes: int) -> Cost:
     """Return the cost of `gather_inputs`, and of reducing them."""
-    groups, gathered = _groups(site, 0), (site.size - 1) * nbytes
+    groups, gathered = _groups(site), (site.size - 1) * nbytes
     up = model.flat_tree(max(map(len, groups)), WIDE, 0, 1)
     within = Cost(2 * up.rounds, 2 * up.messages, up.messages * gathered, site.size * nbytes)
-    if len(groups) == 1:
-        return within
-    between = model.bruck(len(groups), _radix(site, len(groups)))
-    return model.total(within.nearby(), between._replace(nbytes=gathered))
+    between = model.bruck(len(groups), _radix(site, len(groups)))._replace(nbytes=gathered)
+    return model.total(between, within if site.medium is model.LOOPBACK else within.nearby())
 
 
-def _groups(site: Site, root: int) -> list[list[int]]:
-    return [[0], [1]] if site.size == 2 else site.placement.machines_from(root)
+def _groups(site: Site) -> list[list[int]]:
+    """The same for every root, so that few connections are used, and each in both directions.
+
+    The ranks of a lone machine form two groups, which can work at the same time.
+    """
+    first, *others = machines = site.placement.machines
+    half = (site.size + 1) // 2
+    return machines if others or site.size == 1 else [first[:half], first[half:]]
 
 
 def _groups_for_alltoall(site: Site) -> list[list[int]]:
     """A group's first rank carries the records of all its ranks for all, so groups stay small."""
-    if site.size <= FEW:
+    if site.size <= FEW and site.medium is model.NETWORK:
         return [[rank] for rank in range(site.size)]
-    machines = site.placement.machines
-    return [ranks[at : at + WIDE] for ranks in machines for at in range(0, len(ranks), WIDE)]
+    return [ranks[at : at + WIDE] for ranks in _groups(site) for at in range(0, len(ranks), WIDE)]
 
 
 def _radix(site: Site, groups: int) -> int:

@@ -64,6 +64,10 @@ def reduce(site: Site, nbytes: int, in_order: bool, root: int) -> Iterator[Candi
         with confirmed(plan, site.tree(root, WIDE)):
             double_reduce(plan, trees, INPUT, OUTPUT, site.size)
 
+    def keeping_at_root(write: Callable[[Region, Plan], None], plan: Plan) -> None:
+        write(OUTPUT if site.rank == root else plan.scratch(INPUT), plan)
+
+    yield from _by_allreduce(site, nbytes, in_order, keeping_at_root)
     if in_order:
         yield from _reduces_in_order(site, nbytes, root)
         return
@@ -94,8 +98,6 @@ def _reduces_in_order(site: Site, nbytes: int, root: int) -> Iterator[Candidate]
         slicing = site.slicing(nbytes)
         cost = model.star(site.spread, nbytes, slicing.slices, folds=True)
         yield Candidate("star", _confirmed(site, cost), slicing, up_star)
-    else:
-        yield from _gathered(site, nbytes, site.size if site.rank == root else 0)
     if site.size > 2:
         slicing, each = _slicing_in_blocks(site, nbytes), nbytes / site.size
         cost = model.total(
@@ -133,12 +135,7 @@ def reduce_scatter(site: Site, each: int, in_order: bool) -> Iterator[Candidate]
         write = partial(by_parts, ring_reduce_scatter, site.placement.ring(), 1)
         yield Candidate("ring", cost, slicing, write)
     # Each part is a message of its own in those, so small parts are better reduced as one array.
-    if size * each <= min(site.medium.slice_bytes, STAGED_BYTES):
-        for whole in _allreduces(site, size * each, in_order):
-            write = partial(keeping_own_part, whole.write)
-            yield Candidate(
-                f"{whole.name} allreduce", whole.cost, Slicing.whole(size * each), write
-            )
+    yield from _by_allreduce(site, size * each, in_order, keeping_own_part)
 
 
 def scan(site: Site, nbytes: int, in_order: bool, is_half: bool) -> Iterator[Candidate]:
@@ -163,6 +160,18 @@ def scan(site: Site, nbytes: int, in_order: bool, is_half: bool) -> Iterator[Can
     yield from _gathered(site, nbytes, site.rank + 1)
 
 
+def _by_allreduce(
+    site: Site,
+    nbytes: int,
+    in_order: bool,
+    keep: Callable[[Callable[[Region, Plan], None], Plan], None],
+) -> Iterator[Candidate]:
+    """For data of one slice, do an allreduce, and `keep` only some of its result."""
+    if nbytes <= min(site.medium.slice_bytes, STAGED_BYTES):
+        for name, cost, _, write in _allreduces(site, nbytes, in_order):
+            yield Candidate(f"{name} allreduce", cost, Slicing.whole(nbytes), partial(keep, write))
+
+
 def _gathered(site: Site, nbytes: int, count: int) -> Iterator[Candidate]:
     """All ranks get all the inputs, and this one adds the first `count` of them."""
 
@@ -177,7 +186,11 @@ def _gathered(site: Site, nbytes: int, count: int) -> Iterator[Candidate]:
 
 def _confirmed(site: Site, cost: Cost) -> Cost:
     """Add the cost of `confirmed`. Two ranks need not wait for that."""
-    return model.total(cost, model.tree(site.spread, WIDE, 0, 1)) if site.size > 2 else cost
+    if site.size <= 2:
+        return cost
+    down = model.tree(site.spread, WIDE, 0, 1)
+    # Nothing answers these messages, so TCP follows each with an acknowledgement of its own.
+    return model.total(cost, down._replace(messages=2 * down.messages))
 
 
 def _slicing_in_blocks(site: Site, nbytes: int) -> Slicing:
