@@ -50,8 +50,8 @@ EXTRAS := --extra dask --extra torch --extra xgboost
 XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
 # Optimising takes most of a build's time, and is done only for the engine in $(VENV).
 UNOPTIMISED := ENGINE_CFLAGS=-O0
-SUITES := bench-core bench-sweep bench-steady_server bench-long_link bench-federated \
-	bench-paramserver bench-torch_backend bench-dask_transfer bench-growth
+SUITES := bench-core bench-sweep bench-model_check bench-steady_server bench-long_link \
+	bench-federated bench-paramserver bench-torch_backend bench-dask_transfer bench-growth
 
 # $(call build_requirements,PYTHON) prints them, one on each line.
 build_requirements = $1 -c 'import sys, tomllib; \
@@ -68,7 +68,7 @@ export UV_HTTP_TIMEOUT ?= 300
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tools test test-exhaustive test-newest test-lowest test-interrupted test-released \
-	lint docs dist check-install sanitize fuzz soak bench $(SUITES) clean always
+	lint docs dist check-install sanitize fuzz soak simulate bench $(SUITES) clean always
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -123,6 +123,9 @@ fuzz: $(TOOLS)
 
 soak: $(TOOLS)
 	$(BIN)/python -m tests.abuse.soak $(ARGS)
+
+simulate: $(TOOLS)
+	$(BIN)/python -m tests.collectives.virtual
 
 bench: $(SUITES)
 bench-core: $(VENV)/ucxx/.tried

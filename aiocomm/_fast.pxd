@@ -52,7 +52,7 @@ from aiocomm._system.linux.clock cimport (
 )
 from aiocomm._system.linux.doorbell cimport clear_doorbell, ring_doorbell
 from aiocomm._system.linux.pages cimport advise_huge_pages, discard_pages, map_pages, unmap_pages
-from aiocomm._system.linux.process_memory cimport read_process_memory
+from aiocomm._system.linux.process_memory cimport read_marked_memory, read_process_memory
 from aiocomm._system.linux.socket_io cimport (
     has_unacknowledged_bytes, socket_receive, socket_send, socket_send_parts, socket_shut_down,
 )
@@ -88,6 +88,7 @@ include "_engine/progress/trimmer.pxd"
 include "_engine/links/frame.pxd"
 include "_engine/links/frame_pool.pxd"
 include "_engine/links/link.pxd"
+include "_engine/links/pickup.pxd"
 include "_engine/links/ring_link.pxd"
 include "_engine/links/socket_link.pxd"
 include "_engine/links/tls_link.pxd"

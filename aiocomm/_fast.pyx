@@ -71,6 +71,7 @@ include "_engine/progress/trimmer.pxi"
 
 include "_engine/links/frame_pool.pxi"
 include "_engine/links/link.pxi"
+include "_engine/links/pickup.pxi"
 include "_engine/links/ring_link.pxi"
 include "_engine/links/socket_link.pxi"
 include "_engine/links/tls_link.pxi"

@@ -116,6 +116,7 @@ def introduce(worker: ConfiguredWorker) -> dict[str, object]:
         "segment_size": worker._options.segment_size,
         "max_message_bytes": worker._engine.budget.max_message_bytes,
         "process": _process_mark(),
+        "pickup": True,
     }
     if worker.host_id:
         fields["host_id"] = worker.host_id
@@ -145,6 +146,8 @@ def read_introduction(endpoint: Connection, link: HandshakeLink, introduction: F
     if segment_size < _SMALLEST_SEGMENT:
         raise introduction.malformed("segment_size")
     endpoint._learn_message_limit(introduction.required("max_message_bytes", int))
+    if introduction.optional("pickup", bool):
+        endpoint._learn_that_peer_picks_up()
     return Agreement(
         min(segment_size, endpoint._worker._options.segment_size),
         introduction.optional("process", bytes) == _process_mark(),

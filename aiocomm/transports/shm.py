@@ -70,7 +70,7 @@ class SharedMemoryLink(RingLink):
     ) -> None:
         self.peer_process = handover.peer_process(doorbell)
         """The peer's process id, or 0 if it is in a PID namespace that this process cannot see."""
-        super().__init__(memory, segment_size, side, doorbell, self.peer_process == os.getpid())
+        super().__init__(memory, segment_size, side, doorbell, self.peer_process)
         self._doorbell = doorbell
         self._writer = DescriptorWriter(doorbell)
         self._reader = DescriptorReader(doorbell)
@@ -140,8 +140,9 @@ class SharedMemoryLink(RingLink):
 
 class _SelfLink(RingLink):
     def __init__(self, segment_size: int) -> None:
-        super().__init__(MemoryMap(-1, ring_memory_size(segment_size)), segment_size, 0, None, True)
         self.peer_process = os.getpid()
+        memory = MemoryMap(-1, ring_memory_size(segment_size))
+        super().__init__(memory, segment_size, 0, None, self.peer_process)
         self._attached: dict[int, Attachments] = {}
 
     def attach(self, number: int, blocks: list[SharedBlock]) -> bool:

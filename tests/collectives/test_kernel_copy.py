@@ -1,12 +1,12 @@
 """On one host, large data goes through the segment's stages, or the kernel copies it once."""
 
 import asyncio
-import platform
 
 import numpy as np
 import pytest
 
 from aiocomm import AbortedError, PeerFailedError
+from tests.collectives.seccomp import KILL, REFUSE, filter_reads
 from tests.collectives.worlds import (
     closing,
     one_loop,
@@ -21,16 +21,9 @@ pytestmark = one_loop
 
 # The third and fourth use of a size try the kernel's copy.
 STAGED_USES, USES = 2, 5
-REFUSE, KILL = 0x0005_0001, 0x8000_0000
-READ_CALL = {"x86_64": 310, "aarch64": 270}[platform.machine()]
 
-# A seccomp filter, as a container's profile has, which gives process_vm_readv the verdict.
-FILTERED_RANK = """\
-import ctypes, struct, numpy as np
-rules = [(0x20, 0, 0, 0), (0x15, 0, 1, {call}), (6, 0, 0, {verdict}), (6, 0, 0, 0x7FFF0000)]
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-prctl = ctypes.CDLL(None).prctl
-assert prctl(38, 1, 0, 0, 0) == prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(code))) == 0
+ALLGATHERS = """\
+import numpy as np
 for use in range({uses}):
     first, second = await comm.allgather(np.full(300_001, 10 * use + 1))
     print(set(first.tolist()), set(second.tolist()))"""
@@ -103,7 +96,7 @@ async def test_data_overwritten_after_a_cancellation_reaches_no_result():
 
 
 async def exchange_with_a_filtered_rank(verdict, done):
-    body = FILTERED_RANK.format(call=READ_CALL, verdict=verdict, uses=USES)
+    body = filter_reads(verdict) + ALLGATHERS.format(uses=USES)
     async with world_with_processes(2, {1: body}) as (comm, other):
         for use in range(USES):
             found = await comm.allgather(np.full(300_001, 10 * use))

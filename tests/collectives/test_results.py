@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 
 from aiocomm import MismatchError
 from aiocomm._kernels.reduce import REDUCTION_OPS, REDUCTION_TYPES
-from tests.collectives.worlds import PLACEMENTS, errors, every_placement, one_loop, results, world
+from tests.collectives.virtual.choices import Insisting
+from tests.collectives.worlds import PLACEMENTS, closing, errors, every_placement, one_loop, results, world
 
 MIB = 1 << 20
 
@@ -112,6 +114,29 @@ async def test_every_collective_agrees_with_numpy(size, placement):
     async with world(size, placement) as comms:
         for count in (0, 1, 7, 1021, 9001, MIB // 4, 9 * MIB // 4 + 3):
             await check_everything(comms, count)
+
+
+ALGORITHMS = {
+    False: ["exchange", "direct", "tree", "doubling", "halving", "ring", "chain", "gathered"]
+    + ["wide tree", "binomial tree", "double tree", "tree allreduce", "halving allreduce"],
+    True: ["exchange", "direct", "tree", "gathered", "star", "transposed", "direct allreduce"],
+}
+
+
+@one_loop
+@pytest.mark.parametrize("reproducible", ALGORITHMS)
+@pytest.mark.parametrize(("size", "placement"), [(9, "three hosts"), (8, "apart"), (5, "mixed")])
+@pytest.mark.sampled("three hosts-False", "mixed-True")
+async def test_every_algorithm_agrees_with_numpy_whether_or_not_it_would_be_chosen(
+    size, placement, reproducible
+):
+    async with world(size, placement, reproducible=reproducible) as parents:
+        for wanted in ALGORITHMS[reproducible]:
+            planner = functools.partial(Insisting, wanted)
+            with mock.patch("aiocomm.collectives.supervisor.Planner", planner):
+                async with closing(await results(comm.split(0) for comm in parents)) as comms:
+                    for count in (7, 9001, MIB // 3):
+                        await check_everything(comms, count)
 
 
 @every_placement

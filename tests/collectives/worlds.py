@@ -17,6 +17,7 @@ PLACEMENTS = ["shm", "tcp", "mixed"]
 every_placement = pytest.mark.parametrize("placement", PLACEMENTS)
 one_loop = pytest.mark.asyncio(loop_factories=["uvloop"])
 
+_SHARING = ("shm", "three hosts")
 _machine = contextvars.ContextVar("machine")
 
 
@@ -54,11 +55,11 @@ async def world(size, placement="shm", **options):
     """Connected communicators, by rank.
 
     In a mixed world, odd and even ranks are on different machines, and rank 1 uses TCP alone.
-    Ranks that are "apart" have a machine each.
+    Ranks that are "apart" have a machine each, and those on "three hosts" take turns.
     """
 
     async def enter(comm):
-        machines = {"mixed": 2, "apart": size}.get(placement, 1)
+        machines = {"mixed": 2, "apart": size, "three hosts": 3}.get(placement, 1)
         _machine.set(f"machine {comm.rank % machines}")
         await comm.__aenter__()
 
@@ -68,7 +69,7 @@ async def world(size, placement="shm", **options):
                 rank,
                 size,
                 address,
-                shared_memory=placement == "shm" or (placement == "mixed" and rank != 1),
+                shared_memory=rank != 1 if placement == "mixed" else placement in _SHARING,
                 **options,
             )
             for rank in range(size)

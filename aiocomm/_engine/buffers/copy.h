@@ -10,6 +10,8 @@
 
 /* A destination this large will not stay in the cache, so it is written past it. */
 #define AIO_UNCACHED_BYTES ((size_t)16 << 20)
+/* From this size up, whether it would depends on what else uses the cache. */
+#define AIO_MAYBE_UNCACHED_BYTES ((size_t)4 << 20)
 #define AIO_BULK_BYTES 1024
 
 /* The kernel from aiocomm._kernels.copy. span.pxi sets it when the engine is imported. */
@@ -37,7 +39,9 @@ typedef struct {
 #define AIO_GAUGED_BYTES ((size_t)16 << 10)
 #define AIO_COPIES_PER_PROBE 64
 
-static void aio_copy_for_peer(aio_gauge *gauge, char *to, const char *from, size_t length) {
+/* Writing past the cache is chosen if it takes less than `percent` of the time. */
+static void aio_copy_gauged(aio_gauge *gauge, char *to, const char *from, size_t length,
+                            int percent) {
     int is_probe = ++gauge->copies % AIO_COPIES_PER_PROBE == 0;
     int past_cache = gauge->past_cache ^ is_probe;
     uint64_t started = aio_now();
@@ -50,8 +54,25 @@ static void aio_copy_for_peer(aio_gauge *gauge, char *to, const char *from, size
         return;
     }
     gauge->cost[past_cache] = cost;
+    gauge->past_cache = 100 * (uint64_t)gauge->cost[1] < percent * (uint64_t)gauge->cost[0];
+}
+
+static inline void aio_copy_for_peer(aio_gauge *gauge, char *to, const char *from, size_t length) {
     /* Writing past the cache also slows the reader, so it must win clearly. */
-    gauge->past_cache = 3 * (uint64_t)gauge->cost[1] < 2 * (uint64_t)gauge->cost[0];
+    aio_copy_gauged(gauge, to, from, length, 67);
+}
+
+/* Copy part of a transfer of `total` bytes to where it is going to stay. */
+static inline void aio_copy_to_keep(aio_gauge *gauge, char *to, const char *from, size_t length,
+                                    size_t total) {
+    if (length >= AIO_GAUGED_BYTES && total >= AIO_MAYBE_UNCACHED_BYTES && total < AIO_UNCACHED_BYTES)
+        aio_copy_gauged(gauge, to, from, length, 100);
+    else
+        aio_copy(to, from, length, total);
+}
+
+static inline void aio_gauge_probe_next(aio_gauge *gauge) {
+    gauge->copies = AIO_COPIES_PER_PROBE - 1;
 }
 
 #endif

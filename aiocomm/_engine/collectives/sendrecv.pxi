@@ -72,7 +72,7 @@ cdef Request start_halves(Group group, data, dest, source, tag, out):
     cdef SendRecv both
     try:
         if dest is not None:
-            send = send_half(group, data, dest, tag)
+            send = send_half(group, data, dest, tag, room_in(receive))
     except BaseException:
         if receive is not None:
             receive.cancel()
@@ -101,9 +101,20 @@ cdef inline Receive post_half(Group group, source, tag, out):
     return receive
 
 
-cdef inline Operation send_half(Group group, data, dest, tag):
+cdef inline uint64_t room_in(Receive receive) noexcept:
+    if receive is None:
+        return 0
+    return receive.target.nbytes if receive.style == FILL_BUFFER else UINT64_MAX
+
+
+cdef inline Operation send_half(Group group, data, dest, tag, uint64_t expected):
     """None means that the message has left."""
-    cdef Request request = group.send(MESSAGES, data, dest, tag)
+    cdef Route route = group.route(dest, "dest")
+    if route.departure is not None:
+        return ended_operation(group.engine, FAILED, route.departure)
+    cdef Request request = route.channel.sender.send_in_exchange(
+        route.first_context + <int>MESSAGES, data, tag, expected
+    )
     cdef Operation send = operation_behind(request)
     if send is None:
         request.recycle()

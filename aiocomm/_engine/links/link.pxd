@@ -11,11 +11,13 @@ cdef enum:
 cdef class Outgoing(Operation):
     cdef int retry(self) except -1
     cdef int frame_left(self) except -1
+    cdef int picked_up(self, size_t count) except -1
     cdef bint can_be_purged(self) noexcept
 
 
 cdef class Destination(Entry):
     cdef char* landing(self, size_t length, bint engine_memory_only) noexcept
+    cdef bint is_matched(self) noexcept
     cdef int landed(self, size_t length) except -1
 
 
@@ -52,6 +54,7 @@ cdef class Link(Pollable):
     cdef uint64_t staging_copies, retries
     cdef bint resuming, write_failed
     cdef bint takes_attachments
+    cdef bint peer_picks_up  # it knows FRAME_PICKUP
     cdef list early_calls  # the peer may be ready, and sending, before this side is bound
 
     cpdef int pending_add(self, Outgoing entry) except -1
@@ -65,6 +68,12 @@ cdef class Link(Pollable):
     cdef bint takes_at_once(self, uint64_t size) noexcept
     cdef inline void borrow_from(self, Outgoing lender) noexcept
     cdef int stop_borrowing(self) except -1
+    cdef inline void allow_pickups(self, bint allowed) noexcept
+    cdef bint leave_for_pickup(self, Outgoing lender, uint32_t number, aio_cursor* payload,
+                               bint is_exchange) except -1
+    cdef bint has_pickup_out(self) noexcept
+    cdef size_t withdraw_pickup(self) noexcept
+    cdef int end_pickup(self) except -1
     cdef bint flushed(self) except -1
     cdef int wait_for_room(self) except -1
 

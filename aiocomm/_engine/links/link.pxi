@@ -22,6 +22,10 @@ cdef class Outgoing(Operation):
         """The link has finished with the frame that it answered IN_PROGRESS for."""
         return 0
 
+    cdef int picked_up(self, size_t count) except -1:
+        """The peer has read that much of what `leave_for_pickup` took, and will read no more."""
+        raise NotImplementedError
+
     cdef bint can_be_purged(self) noexcept:
         """Whether it is the user's, and the peer knows nothing of it yet."""
         return False
@@ -34,6 +38,10 @@ cdef class Destination(Entry):
     cdef char* landing(self, size_t length, bint engine_memory_only) noexcept:
         """Where the next `length` bytes may be written, or NULL if they must come as a frame."""
         return NULL
+
+    cdef bint is_matched(self) noexcept:
+        """Whether a receive is waiting for these bytes."""
+        return False
 
     cdef int landed(self, size_t length) except -1:
         """That many bytes have been written where `landing` said."""
@@ -214,6 +222,7 @@ cdef class Link(Pollable):
         if previous is not None:
             self.pending, previous.pending = previous.pending, self.pending
             self.staging_copies, self.retries = previous.staging_copies, previous.retries
+            self.peer_picks_up = previous.peer_picks_up
             previous.sink = None
         self.sink = sink
         self.link_set = link_set
@@ -268,6 +277,28 @@ cdef class Link(Pollable):
         self.lender = lender
 
     cdef int stop_borrowing(self) except -1:
+        return 0
+
+    cdef inline void allow_pickups(self, bint allowed) noexcept:
+        self.peer_picks_up = allowed
+
+    cdef bint leave_for_pickup(self, Outgoing lender, uint32_t number, aio_cursor* payload,
+                               bint is_exchange) except -1:
+        """Let the peer read the next bytes where they lie, if that is possible and faster.
+
+        The link then calls `lender.picked_up`, unless the lender calls `withdraw_pickup` first.
+        `is_exchange` says that the sender is waiting to receive about as much.
+        """
+        return False
+
+    cdef bint has_pickup_out(self) noexcept:
+        return False
+
+    cdef size_t withdraw_pickup(self) noexcept:
+        """Returns how many bytes the peer had picked up."""
+        return 0
+
+    cdef int end_pickup(self) except -1:
         return 0
 
     cdef bint flushed(self) except -1:

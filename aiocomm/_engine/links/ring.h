@@ -13,6 +13,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "pickup.h"
+
 #define AIO_RING_SLOTS 2048
 #define AIO_RING_HEADER 24
 #define AIO_RING_INLINE 32
@@ -33,6 +35,7 @@ typedef struct {
     _Atomic uint64_t bulk_read;
     _Alignas(128) _Atomic uint32_t reader_asleep;
     _Alignas(128) _Atomic uint32_t writer_asleep;
+    _Alignas(128) aio_pickup pickup;
 } aio_ring_control;
 
 /* One side's private view. */
@@ -111,6 +114,8 @@ static inline void aio_retract_sleep(_Atomic uint32_t *flag) {
         atomic_store_explicit(flag, 0, memory_order_relaxed);
 }
 
+static inline aio_pickup *aio_ring_pickup(const aio_ring *ring) { return &ring->control->pickup; }
+
 /* The writer's side. */
 
 static inline int aio_ring_fits(const aio_ring *ring, size_t length) {
@@ -173,6 +178,11 @@ static inline void aio_ring_header(const aio_ring *ring, void *header) {
     atomic_signal_fence(memory_order_seq_cst);
 }
 
+/* Call it after making progress that the writer may be waiting for. */
+static inline int aio_ring_must_wake_writer(aio_ring *ring) {
+    return aio_take_sleeper(&ring->control->writer_asleep);
+}
+
 /* Step past the frame just read. Returns whether to wake the writer. */
 static inline int aio_ring_consume(aio_ring *ring, size_t length) {
     ring->bulk_position = aio_ring_bulk_end(ring, length);
@@ -184,7 +194,7 @@ static inline int aio_ring_consume(aio_ring *ring, size_t length) {
     ring->bulk_read = ring->bulk_position;
     atomic_store_explicit(&ring->control->bulk_read, ring->bulk_read, memory_order_release);
     atomic_store_explicit(&ring->control->slots_read, ring->slots_read, memory_order_release);
-    return aio_take_sleeper(&ring->control->writer_asleep);
+    return aio_ring_must_wake_writer(ring);
 }
 
 /* Returns whether the reader may sleep. */

@@ -16,6 +16,8 @@ cdef extern from "aiocomm/_engine/links/ring.h" nogil:
     bint aio_ring_reader_sleep(aio_ring* ring)
     void aio_ring_reader_wake(aio_ring* ring)
     void aio_ring_read_ahead(const aio_ring* ring)
+    bint aio_ring_must_wake_writer(aio_ring* ring)
+    aio_pickup* aio_ring_pickup(const aio_ring* ring)
 
 
 cdef class RingLink(Link):
@@ -30,4 +32,13 @@ cdef class RingLink(Link):
     cdef bint peer_gone
     cdef public bint awaits_socket  # the pending queue's head needs room there, not in the ring
 
+    cdef readonly OutgoingPickup outgoing_pickup
+    cdef IncomingPickup incoming_pickup
+    cdef object pickup_timer
+
     cdef int ring(self) except -1
+
+    cdef int start_pickup_timer(self) except -1
+    cdef int on_pickup_frame(self, Header* header, const char* payload) except -1
+    cdef bint has_pickup_due(self) noexcept
+    cdef bint pick_up(self) except -1

@@ -27,7 +27,7 @@ cdef class RingLink(Link):
     """
 
     def __init__(self, MemoryMap memory not None, size_t segment_size, int side, doorbell,
-                 bint in_process):
+                 int peer_process):
         cdef size_t bulk_size = bulk_size_for(segment_size)
         cdef size_t ring_size = aio_ring_size(bulk_size)
         cdef int peer_side = side if doorbell is None else 1 - side
@@ -37,7 +37,9 @@ cdef class RingLink(Link):
         self.memory = memory
         self.doorbell = doorbell
         self.descriptor = -1 if doorbell is None else doorbell.fileno()
-        self.in_process = in_process
+        self.in_process = peer_process == getpid()
+        self.outgoing_pickup = OutgoingPickup()
+        self.incoming_pickup = IncomingPickup(peer_process)
         self.takes_attachments = True
         self.trim_after = IDLE_BULK_BYTES
         aio_ring_open(&self.outgoing, memory.data + side * ring_size, bulk_size)
@@ -48,7 +50,16 @@ cdef class RingLink(Link):
             self.scheduler.loop.add_reader(self.descriptor, self.on_doorbell)
         return self.scheduler.activate(self)
 
+    def __del__(self):
+        # An interpreter that exits with the loop still open is about to free the extent's memory.
+        if self.lender is not None:
+            self.withdraw_pickup()
+
     def destroy(self):
+        self.withdraw_pickup()
+        if self.pickup_timer is not None:
+            self.pickup_timer.cancel()
+            self.pickup_timer = None
         if self.doorbell is not None:
             if self.scheduler is not None:
                 self.scheduler.loop.remove_reader(self.descriptor)
@@ -130,13 +141,19 @@ cdef class RingLink(Link):
             return False
         if aio_ring_readable(&self.incoming):
             return True
-        return self.pending.size or self.peer_gone
+        return (
+            self.pending.size or self.peer_gone or self.outgoing_pickup.is_over()
+            or self.has_pickup_due()
+        )
 
     cdef int poll(self) except -1:
         cdef Header header
         cdef bint progressed = False
+        cdef const char* payload
         cdef Scheduler scheduler = self.scheduler
         while not self.broken and aio_ring_readable(&self.incoming):
+            if self.outgoing_pickup.is_over():
+                break  # this frame may say that the peer has closed, having read all of it
             progressed = True
             self.unanswered += 1
             if self.unanswered >= FRAMES_OF_A_STREAM:
@@ -145,7 +162,11 @@ cdef class RingLink(Link):
             if header.length > self.segment_size:
                 self.fail(self.sink.protocol_error("a frame that is too long"))
                 return True
-            self.sink.on_frame(&header, aio_ring_payload(&self.incoming, header.length))
+            payload = aio_ring_payload(&self.incoming, header.length)
+            if header.kind == FRAME_PICKUP:
+                self.on_pickup_frame(&header, payload)
+            else:
+                self.sink.on_frame(&header, payload)
             if self.broken:
                 return True
             if aio_ring_consume(&self.incoming, header.length):
@@ -154,6 +175,14 @@ cdef class RingLink(Link):
                 break
         if self.broken:
             return False
+        if self.outgoing_pickup.is_over():
+            self.end_pickup()
+            return True
+        # Not after frames: the caller may have polled only for credit, with a pickup of its own.
+        if self.incoming_pickup.rest.length and not progressed:
+            progressed = self.pick_up()
+            if self.broken:
+                return True
         if self.pending.size and not self.awaits_socket:
             self.wanted = 0  # draining may stop for lack of time, with room for what is next
             progressed |= self.drain()
@@ -167,6 +196,7 @@ cdef class RingLink(Link):
             return True
         if (
             not self.peer_gone
+            and not self.has_pickup_due()
             and aio_ring_reader_sleep(&self.incoming)
             and (
                 self.pending.size == 0
@@ -174,7 +204,10 @@ cdef class RingLink(Link):
                 or aio_ring_writer_sleep(&self.outgoing, self.wanted)
             )
         ):
-            return True
+            if self.lender is not None:
+                aio_ring_writer_sleep(&self.outgoing, 0)
+            if not self.outgoing_pickup.is_over():
+                return True
         self.disarm()
         return False
 
@@ -182,3 +215,98 @@ cdef class RingLink(Link):
         if not self.broken:
             aio_ring_reader_wake(&self.incoming)
             aio_ring_writer_wake(&self.outgoing)
+
+    # Leaving bytes for the peer to pick up.
+
+    cdef bint leave_for_pickup(self, Outgoing lender, uint32_t number, aio_cursor* payload,
+                               bint is_exchange) except -1:
+        cdef OutgoingPickup outgoing = self.outgoing_pickup
+        cdef const char* data = NULL
+        cdef size_t length = aio_adjacent(payload, payload.offset, &data)
+        cdef bint is_crowded = self.scheduler.crowded
+        if self.lender is not None or self.in_process or self.scheduler.has_left_loop:
+            return False
+        # The ring's two copies run side by side, so one copy wins only if no core would be idle.
+        if is_exchange:
+            if not outgoing.wins_in_exchange(length, is_crowded, &self.gauge):
+                return False
+        elif not is_crowded or length <= self.outgoing.bulk_size:
+            return False  # and if the ring takes it all, it need not wait for the peer's loop
+        if outgoing.is_forbidden or not aio_ring_has_room(&self.outgoing, sizeof(Extent)):
+            return False
+        if is_exchange:
+            self.start_pickup_timer()
+        self.scheduler.activate(self)
+        outgoing.open(aio_ring_pickup(&self.outgoing), data, length, is_exchange)
+        self.borrow_from(lender)
+        cdef Header header = Header(
+            kind=FRAME_PICKUP, flags=FLAG_ONLY_IF_MATCHED if is_exchange else 0, format=0,
+            length=sizeof(Extent), context=0, number=number, tag=outgoing.mark,
+        )
+        memcpy(aio_ring_payload(&self.outgoing, sizeof(Extent)), &outgoing.extent, sizeof(Extent))
+        if aio_ring_publish(&self.outgoing, &header, sizeof(Extent)):
+            self.ring()
+        self.unanswered = 0
+        return True
+
+    cdef bint has_pickup_out(self) noexcept:
+        return self.outgoing_pickup.is_open
+
+    cdef size_t withdraw_pickup(self) noexcept:
+        if self.lender is None or self.scheduler.forked:
+            return 0
+        self.lender = None
+        return self.outgoing_pickup.close()
+
+    cdef int stop_borrowing(self) except -1:
+        self.withdraw_pickup()
+        return 0
+
+    cdef int end_pickup(self) except -1:
+        cdef Outgoing lender = self.lender
+        return 0 if lender is None else lender.picked_up(self.withdraw_pickup())
+
+    cdef int start_pickup_timer(self) except -1:
+        # One timer serves all the pickups of a tick, since setting one costs microseconds.
+        if self.pickup_timer is None:
+            self.pickup_timer = self.scheduler.loop.call_later(PICKUP_TICK, self.on_pickup_tick)
+        return 0
+
+    @critical
+    def on_pickup_tick(self):
+        """An exchange must not wait for the peer's loop, or for its receive, if the ring would not."""
+        self.pickup_timer = None
+        if self.lender is None or self.broken or self.scheduler.forked:
+            return
+        if self.outgoing_pickup.outlasts_tick():
+            self.start_pickup_timer()
+        elif self.outgoing_pickup.is_timed:
+            self.scheduler.reap()
+            self.end_pickup()
+
+    # Picking up what the peer has left.
+
+    cdef int on_pickup_frame(self, Header* header, const char* payload) except -1:
+        if header.length != sizeof(Extent):
+            self.fail(self.sink.protocol_error("a malformed pickup"))
+        else:
+            self.incoming_pickup.expect(aio_ring_pickup(&self.incoming), header, payload)
+        return 0
+
+    cdef bint has_pickup_due(self) noexcept:
+        cdef IncomingPickup incoming = self.incoming_pickup
+        return incoming.rest.length and incoming.is_due(self.sink.destination_of(incoming.number))
+
+    cdef bint pick_up(self) except -1:
+        """Read one slice, so that no link's frames wait for longer. Returns whether it tried."""
+        cdef IncomingPickup incoming = self.incoming_pickup
+        cdef Destination destination = self.sink.destination_of(incoming.number)
+        if not incoming.is_due(destination):
+            return False
+        cdef size_t count = incoming.read_slice(destination)
+        if incoming.rest.length == 0 and aio_ring_must_wake_writer(&self.incoming):
+            self.ring()
+        if count:
+            destination.landed(count)
+        self.scheduler.spend(EFFORT_OF_SYSTEM_CALL + count)
+        return True

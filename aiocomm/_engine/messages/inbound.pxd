@@ -5,6 +5,7 @@ cdef class Inflow:
     cdef object error  # why no more messages will come
     cdef uint64_t messages_received, bytes_received
     cdef InboundMessage spare
+    cdef aio_gauge gauge
 
     cdef inline InboundMessage new_message(self, Entry mailbox, Header* header, Envelope* envelope,
                                            uint64_t charge)
@@ -42,6 +43,7 @@ cdef class InboundMessage(Destination):
     cdef int expect_frames(self, uint32_t number, dict attachments) except -1
 
     cdef int allocate(self, bint with_body) except -1
+    cdef inline void write_body(self, uint64_t offset, const char* source, size_t length) noexcept
     cdef int write(self, const char* source, size_t length) except -1
     cdef int rescue(self) except -1
 

@@ -84,20 +84,20 @@ cdef class InboundMessage(Destination):
             self.data = (<Block>self.storage).data
         return 0
 
+    cdef inline void write_body(self, uint64_t offset, const char* source, size_t length) noexcept:
+        if self.direct and self.recipient.target.ndim:
+            aio_span_write(&self.recipient.target, offset, source, length, self.body_size)
+            return
+        cdef char* to = (self.recipient.target.base if self.direct else self.data) + offset
+        aio_copy_to_keep(&self.inflow.gauge, to, source, length, self.body_size)
+
     cdef int write(self, const char* source, size_t length) except -1:
         cdef size_t part = 0
-        cdef uint64_t offset
         if self.received < self.meta_size:
             part = min(length, self.meta_size - self.received)
             memcpy(PyBytes_AS_STRING(self.meta) + self.received, source, part)
         if length > part:
-            offset = self.received + part - self.meta_size
-            if self.direct:
-                aio_span_write(
-                    &self.recipient.target, offset, source + part, length - part, self.body_size
-                )
-            else:
-                aio_copy(self.data + offset, source + part, length - part, self.body_size)
+            self.write_body(self.received + part - self.meta_size, source + part, length - part)
         return self.landed(length)
 
     cdef char* landing(self, size_t length, bint engine_memory_only) noexcept:
@@ -109,6 +109,9 @@ cdef class InboundMessage(Destination):
         if engine_memory_only or self.recipient.target.ndim:
             return NULL
         return self.recipient.target.base + offset
+
+    cdef bint is_matched(self) noexcept:
+        return self.recipient is not None
 
     cdef int landed(self, size_t length) except -1:
         self.received += length

@@ -94,6 +94,8 @@ cdef class Receive(Recipient):
         self.copied = 0
         if message.layout.flags & (FLAG_DEFERRED | FLAG_ACK_MATCH):
             message.on_match()
+        if message.number and not message.is_whole():
+            self.scheduler.activate(message.inflow.peer.link)  # a pickup may have waited for this
         if message.stored or message.is_whole():
             self.run()
         return True

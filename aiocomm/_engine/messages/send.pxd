@@ -17,8 +17,10 @@ cdef class Send(Transfer):
     cdef uint64_t offset
     cdef tuple tag_queue  # its key, while it streams or waits to
     cdef bint awaits_device  # which is still filling the payload
+    cdef bint may_be_picked_up, is_exchange
 
     cdef inline void join_epoch(self, Epoch epoch) noexcept
+    cdef inline void allow_pickup(self, bint is_exchange) noexcept
     cdef int wait_for_device(self, filling) except -1
 
     cdef int announce(self) except -1
@@ -28,6 +30,8 @@ cdef class Send(Transfer):
     cdef bint join_tag_queue(self) except -1
     cdef int leave_tag_queue(self) except -1
     cdef int stream(self) except -1
+    cdef bint advance(self, size_t count) noexcept
+    cdef inline bint awaits_pickup(self) noexcept
     cdef int sent_last_frame(self, int status) except -1
 
     cdef int on_ack(self) except -1

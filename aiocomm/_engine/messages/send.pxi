@@ -12,6 +12,10 @@ cdef class Send(Transfer):
     cdef inline void join_epoch(self, Epoch epoch) noexcept:
         self.epoch = epoch.add_one()
 
+    cdef inline void allow_pickup(self, bint is_exchange) noexcept:
+        self.may_be_picked_up = True
+        self.is_exchange = is_exchange
+
     cdef int wait_for_device(self, filling) except -1:
         """Hold the payload back until the future `filling` is done."""
         self.awaits_device = True
@@ -133,18 +137,42 @@ cdef class Send(Transfer):
         cdef Link link = self.outflow.peer.link
         cdef Header header = make_header(FRAME_DATA, self.number, 0)
         cdef aio_cursor cursor = aio_cursor(self.payload.spans, self.payload.count, self.offset)
+        if (
+            self.may_be_picked_up and link.peer_picks_up and self.offset >= self.payload.meta_size
+            and link.leave_for_pickup(self, self.number, &cursor, self.is_exchange)
+        ):
+            return OK
         header.length = min(self.size - self.offset, link.max_data_frame)
         cdef int status = link.put(&header, &cursor)
         if status == NO_RESOURCE:
             return status
-        self.offset += header.length
+        cdef bint is_last = self.advance(header.length)
         self.scheduler.spend(EFFORT_OF_FRAME + header.length)
-        if self.offset == self.size:
-            self.outflow.count_sent(self.size)
+        if is_last:
             return self.sent_last_frame(status)
         if status == IN_PROGRESS:
             link.borrow_from(self)
         return MORE
+
+    cdef bint advance(self, size_t count) noexcept:
+        """Returns whether those were its last bytes."""
+        self.offset += count
+        if self.offset == self.size:
+            self.outflow.count_sent(self.size)
+        return self.offset == self.size
+
+    cdef inline bint awaits_pickup(self) noexcept:
+        cdef Link link = self.outflow.peer.link
+        return link.lender is self and link.has_pickup_out()
+
+    cdef int picked_up(self, size_t count) except -1:
+        cdef aio_cursor cursor = aio_cursor(self.payload.spans, self.payload.count, self.offset)
+        cdef const char* data
+        # A peer that has left some of this extent would leave the next one too.
+        self.may_be_picked_up = count == aio_adjacent(&cursor, self.offset, &data)
+        if self.advance(count):
+            return self.sent_last_frame(OK)
+        return self.outflow.peer.link.submit(self)
 
     cdef int sent_last_frame(self, int status) except -1:
         self.offset = self.size
@@ -222,6 +250,8 @@ cdef class Send(Transfer):
     cdef bint cancel(self) except -1:
         if self.state != PENDING:
             return False
+        if self.awaits_pickup() and self.advance(self.outflow.peer.link.withdraw_pickup()):
+            self.sent_last_frame(OK)
         if self.stage >= LEAVING:
             self.let_go_of_buffer()
             return False

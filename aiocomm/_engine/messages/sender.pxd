@@ -6,8 +6,10 @@ cdef class Goodbye(Control):
 @cython.final
 cdef class Sender(Outflow):
     cdef Flushes flushes
+    cdef uint64_t expected_in_return  # the most that the exchange which is starting will receive
 
     cdef inline Request send(self, uint32_t context, data, tag, complete)
+    cdef inline Request send_in_exchange(self, uint32_t context, data, tag, uint64_t expected)
     cdef Request send_from_anywhere(self, uint32_t context, data, tag, complete)
     cdef Request send_from_host(self, uint32_t context, data, tag, complete, filling)
     cdef inline Send send_encoded(self, uint32_t context, uint64_t tag, uint8_t ack, filling, owner,

@@ -23,6 +23,14 @@ cdef class Sender(Outflow):
             return self.send_from_host(context, data, tag, complete, None)
         return self.send_from_anywhere(context, data, tag, complete)
 
+    cdef inline Request send_in_exchange(self, uint32_t context, data, tag, uint64_t expected):
+        """A send whose caller receives up to `expected` bytes meanwhile."""
+        self.expected_in_return = expected
+        try:
+            return self.send(context, data, tag, LOCAL)
+        finally:
+            self.expected_in_return = 0
+
     cdef Request send_from_anywhere(self, uint32_t context, data, tag, complete):
         try:
             return self.send_from_host(context, data, tag, complete, None)
@@ -80,6 +88,7 @@ cdef class Sender(Outflow):
         if payload is None:
             payload = encode(owner, owner, &span, &layout)
         cdef Send send = new_send(self, context, tag, payload, ack)
+        send.allow_pickup(size // 2 < self.expected_in_return)
         if filling is not None:
             send.wait_for_device(filling)
         if status == IN_PROGRESS:
@@ -201,7 +210,8 @@ cdef class Sender(Outflow):
         self.peer.scheduler.reap()
         self.peer.link.pending_purge(sends.append)
         sends += [
-            send for send in self.unfinished_sends() if send.offset == 0 and send.stage < LEAVING
+            send for send in self.unfinished_sends()
+            if send.offset == 0 and send.stage < LEAVING and not send.awaits_pickup()
         ]
         sends.sort(key=order_of)
         return sends
@@ -219,6 +229,9 @@ cdef class Sender(Outflow):
 
     cdef int say_goodbye(self) except -1:
         cdef Goodbye goodbye = Goodbye.__new__(Goodbye)
+        # The goodbye waits by retrying, so what it waits for must be in the link's queue too.
+        self.peer.link.allow_pickups(False)
+        self.peer.link.end_pickup()
         goodbye.peer = self.peer
         goodbye.outflow = self
         goodbye.header = make_header(FRAME_CLOSE, 0, 0)

@@ -16,6 +16,7 @@ cdef enum FrameKind:
     FRAME_CLOSING = 12
     FRAME_CLOSE = 13
     FRAME_CANCEL = 14
+    # 15 is FRAME_PICKUP, in links/frame.pxd.
 
 # These share a byte with the flags in buffers/layout.pxd.
 cdef enum:
