@@ -30,7 +30,7 @@ class Host(Team):
 
     def __init__(self, plan: Plan, members: Sequence[int], reads_inputs: bool = False) -> None:
         super().__init__(plan, members)
-        self._reads_inputs = reads_inputs
+        self.reads_inputs = reads_inputs
 
     def sync(self) -> None:
         self.plan.add(Action.SYNC)
@@ -48,7 +48,7 @@ class Host(Team):
     def deal(self, blocks: Mapping[int, Region]) -> list[Region]:
         """Show `blocks[r]` to rank r, and return what each rank has for this one."""
         owners = list(blocks)
-        if not self._reads_inputs:
+        if not self.reads_inputs:
             for owner in filter(blocks.__contains__, self.others):
                 slot = slot_for(self.rank, owner, owners)
                 self.plan.copy(self.stage(blocks[owner], slot), blocks[owner])
@@ -60,7 +60,7 @@ class Host(Team):
 
     def show_input(self) -> list[Region]:
         """Show the input to all, and return every rank's."""
-        if not self._reads_inputs:
+        if not self.reads_inputs:
             self.plan.copy(self.stage(INPUT), INPUT)
             self.sync()
         return [self._view(rank, INPUT, 0) for rank in range(self.size)]
@@ -84,7 +84,7 @@ class Host(Team):
     def _view(self, rank: int, own: Region, slot: int) -> Region:
         if rank == self.rank:
             return own
-        if self._reads_inputs:
+        if self.reads_inputs:
             return own._replace(space=Space.PEER_INPUT, owner=rank)
         return self.staged(rank, own, slot)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from aiocomm._fast import Phase
 from aiocomm.collectives.algorithms import opening, ways_to_move, ways_to_reduce
 from aiocomm.collectives.algorithms.candidates import Candidate, Site
-from aiocomm.collectives.algorithms.host_selection import plan_on_one_host
+from aiocomm.collectives.algorithms.host_selection import HostPlanner
 from aiocomm.collectives.algorithms.placement import Placement
 from aiocomm.collectives.algorithms.plan import Plan
 
@@ -26,10 +26,8 @@ class Planner:
         """Plan one phase of a collective of up to `nbytes`, or for reduce_scatter, of each part."""
         site, placement = self.site, self.site.placement
         if site.size > 1 and len(placement.hosts) == 1:
-            crowded = placement.is_crowded
-            return plan_on_one_host(
-                site.rank, site.size, crowded, name, root, nbytes, Phase(phase), is_half
-            )
+            on_host = HostPlanner(site.rank, site.size, placement.is_crowded)
+            return on_host(name, root, nbytes, Phase(phase), is_half)
         if phase == Phase.OPENING:
             return opening.plan_opening(site, name, root)
         chosen = self.choose(self.candidates(name, root, nbytes, is_half))
