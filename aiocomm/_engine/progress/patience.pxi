@@ -16,6 +16,7 @@ cdef enum:
     TIME_PER_FREE_CREDIT = 64  # this share of all time goes on finding out if spinning pays again
     DEAREST_LOOK = 10 * MICROSECOND  # any more time between two went to other tasks or processes
     LONGEST_WINDOW = 10  # times `limit`
+    IDLE_WAIT = 20 * MILLISECOND  # longer than any wake-up, so the exchange was over
     LONGEST_FREE_WAIT = 2 * MILLISECOND
 
 
@@ -66,6 +67,8 @@ cdef class Patience:
         self.is_spinning = False
 
     cdef inline void note_woken_after(self, uint64_t wait) noexcept:
+        if wait > IDLE_WAIT:
+            self.window = min(self.window, self.limit)
         self.window = max(self.window // 2, self.limit if wait < 2 * self.limit else 0)
         # Spinning would have paid. This is how two sleepers find their way back to a tight exchange.
         if wait < COST_OF_SLEEP:

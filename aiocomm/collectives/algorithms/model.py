@@ -58,7 +58,7 @@ class Medium(NamedTuple):
         return cost.rounds * self.latency + work
 
 
-LOOPBACK = Medium(3 * _MICROSECOND, 5 * _MICROSECOND, 0.22 * _NANOSECOND, 512 << 10, 2)
+LOOPBACK = Medium(3 * _MICROSECOND, 5 * _MICROSECOND, 0.22 * _NANOSECOND, 1 << 20, 1)
 NETWORK = Medium(25 * _MICROSECOND, 5 * _MICROSECOND, 0.4 * _NANOSECOND, 1 << 20, 8, 5)
 
 
