@@ -106,6 +106,7 @@ nav:
           - reference/transports.md
           - reference/limits.md
           - performance.md
+          - simulated.md
       - API:
           - reference/api/worker.md
           - reference/api/endpoint.md

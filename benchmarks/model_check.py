@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import statistics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 from sweep_rows import OPERATIONS
@@ -57,7 +57,9 @@ async def time_candidates(
         for candidate in planner.candidates(name, 0, each, is_half=False)
     }
     row = Row(OPERATIONS[name], nbytes, Setup(size, "tcp"))
-    samples: dict[str, list[float]] = {key: [] for key in sorted(expected, key=expected.get)}
+    samples: dict[str, list[float]] = {
+        key: [] for key in sorted(expected, key=expected.__getitem__)
+    }
     for planner.wanted in list(samples) * rounds:
         comm._executor.settle_in(planner, None, None)
         trial = Trial(row, comm.rank, slowest, _TRIAL_SECONDS)
@@ -68,7 +70,7 @@ async def time_candidates(
     return [Timed(key, expected[key], statistics.median(samples[key])) for key in samples]
 
 
-async def rank_main(comm: aiocomm.Communicator, names: list[str], rounds: int) -> list[object]:
+async def rank_main(comm: aiocomm.Communicator, names: list[str], rounds: int) -> list[list[Any]]:
     return [
         [name, nbytes, [list(timed) for timed in await time_candidates(comm, name, nbytes, rounds)]]
         for name in names

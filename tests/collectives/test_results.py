@@ -12,7 +12,15 @@ import pytest
 from aiocomm import MismatchError
 from aiocomm._kernels.reduce import REDUCTION_OPS, REDUCTION_TYPES
 from tests.collectives.virtual.choices import Insisting
-from tests.collectives.worlds import PLACEMENTS, closing, errors, every_placement, one_loop, results, world
+from tests.collectives.worlds import (
+    PLACEMENTS,
+    closing,
+    errors,
+    every_placement,
+    one_loop,
+    results,
+    world,
+)
 
 MIB = 1 << 20
 
@@ -117,8 +125,10 @@ async def test_every_collective_agrees_with_numpy(size, placement):
 
 
 ALGORITHMS = {
-    False: ["exchange", "direct", "tree", "doubling", "halving", "ring", "chain", "gathered"]
-    + ["wide tree", "binomial tree", "double tree", "tree allreduce", "halving allreduce"],
+    False: [
+        *("exchange", "direct", "tree", "doubling", "halving", "ring", "chain", "gathered"),
+        *("wide tree", "binomial tree", "double tree", "tree allreduce", "halving allreduce"),
+    ],
     True: ["exchange", "direct", "tree", "gathered", "star", "transposed", "direct allreduce"],
 }
 

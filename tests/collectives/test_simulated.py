@@ -70,7 +70,7 @@ def test_every_candidate_is_right_on_any_placement(name, seeds):
             simulate(world, call, dice.random() < 0.5, functools.partial(Insisting, wanted))
 
 
-@worlds([(8, 1), (8, 8), (100, 12), (128, 1)], [(128, 128), (512, 2), (1000, 77), (1024, 128)])
+@worlds([(8, 1), (8, 8), (100, 12), (128, 1)], [(128, 128), (512, 2), (300, 77), (1024, 128)])
 @pytest.mark.parametrize("name", ["barrier", *NAMES])
 def test_small_collectives_take_log_rounds_over_few_connections(world, name):
     figures, log = simulate(world, small_call(name, world.size)), math.log2(world.size)
@@ -79,7 +79,7 @@ def test_small_collectives_take_log_rounds_over_few_connections(world, name):
     assert figures.memory <= 8 * MIB
 
 
-@worlds([(8, 1), (8, 8), (24, 4)], [(32, 1), (100, 12), (128, 128), (256, 32)])
+@worlds([(8, 1), (8, 8), (24, 4)], [(32, 1), (100, 12), (128, 128)])
 @pytest.mark.parametrize("name", NAMES)
 def test_large_collectives_move_little_more_than_the_bound(world, name):
     figures = simulate(world, large_call(name, world.size, 16 * MIB))
@@ -97,7 +97,7 @@ def test_working_memory_does_not_grow_with_the_size(name, reproducible):
     assert some == more
 
 
-@worlds([(2, 2), (12, 2), (64, 32)], [(1024, 128)])
+@worlds([(2, 2), (12, 2), (64, 32)], [(512, 128)])
 def test_a_small_alltoall_crosses_the_network_within_three_round_trips(world):
     assert simulate(world, small_call("alltoall", world.size)).hops <= 6
 

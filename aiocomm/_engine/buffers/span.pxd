@@ -7,7 +7,8 @@ cdef extern from "aiocomm/_engine/buffers/copy.h" nogil:
         bint past_cache
     void aio_copy_for_peer(aio_gauge* gauge, char* to, const char* source, size_t length)
     void aio_gauge_probe_next(aio_gauge* gauge)
-    void aio_copy_to_keep(aio_gauge* gauge, char* to, const char* source, size_t length, size_t total)
+    void aio_copy_to_keep(aio_gauge* gauge, char* to, const char* source, size_t length,
+                          size_t total)
     void aio_copy(char* to, const char* source, size_t length, size_t total)
 
 cdef extern from "aiocomm/_engine/buffers/span.h" nogil:

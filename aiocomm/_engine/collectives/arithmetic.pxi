@@ -88,7 +88,8 @@ cdef class Arithmetic:
             if self.target.nbytes == length and not self.source.may_overlap(self.target):
                 return check_can_hold(&self.target.span)
         first = rank * (self.rows // size) + min(<size_t>rank, self.rows % size)
-        self.aim(out, self.array[first:first + self.rows // size + (<size_t>rank < self.rows % size)])
+        rows = self.rows // size + (<size_t>rank < self.rows % size)
+        self.aim(out, self.array[first:first + rows])
 
     cdef inline size_t part(self, size_t rank, size_t size, size_t* start) noexcept:
         """The length of the input's part for `rank`, in bytes, and where it starts."""

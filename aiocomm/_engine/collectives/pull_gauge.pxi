@@ -1,8 +1,8 @@
 # Whether the kernel's single copy beats the two copies through a stage.
 #
-# That depends on the processor, on which caches the cores share and on the size of the arrays' pages,
-# and in a virtual machine it changes. So it is measured, for each kind of collective and power of
-# two of its size. It decides only how bytes are copied, and never what they are.
+# That depends on the processor, on which caches the cores share and on the size of the arrays'
+# pages, and in a virtual machine it changes. So it is measured, for each kind of collective and
+# power of two of its size. It decides only how bytes are copied, and never what they are.
 
 cdef enum:
     USES_PER_TRIAL = 128
@@ -34,7 +34,8 @@ cdef class PullGauge:
         cdef int index = pull_class(self.nbytes)
         cdef PullCosts* costs = &self.costs[self.kind][index]
         cdef bint pulled = self.advice[self.kind] >> index & 1
-        cdef uint32_t cost = min((aio_now() - self.started) * 1000 // self.nbytes, <uint64_t>1 << 24)
+        cdef uint64_t picoseconds = (aio_now() - self.started) * 1000
+        cdef uint32_t cost = min(picoseconds // self.nbytes, <uint64_t>1 << 24)
         # The lesser of two, since the first finds cold caches and either may be interrupted.
         if costs.previous:
             costs.latest[pulled] = min(cost, costs.previous)

@@ -1,5 +1,5 @@
 # Ranks that differ in their calls may each wait for a message that the others never send. So a rank
-# that has waited for a while compares signatures with a neighbour, which costs the usual case nothing.
+# that has waited for a while compares signatures with a neighbour, at no cost to the usual case.
 
 cdef enum:
     STALL_TIME = 20 * MILLISECOND

@@ -17,8 +17,6 @@ cdef enum:
     BYTES_PER_TICK = MiB
     MOST_TICKS = 16
 
-cdef double PICKUP_TICK = 0.002
-
 
 @cython.final
 cdef class OutgoingPickup:

@@ -7,6 +7,8 @@ cdef enum:
     FRAMES_OF_A_STREAM = 32
     HEAD_START = 2 * MICROSECOND
 
+cdef double PICKUP_TICK = 0.002
+
 
 cdef size_t bulk_size_for(size_t segment_size) noexcept:
     cdef size_t size = MIN_BULK_SIZE
@@ -274,7 +276,7 @@ cdef class RingLink(Link):
 
     @critical
     def on_pickup_tick(self):
-        """An exchange must not wait for the peer's loop, or for its receive, if the ring would not."""
+        """An exchange must not wait for the peer's loop or its receive, if the ring would not."""
         self.pickup_timer = None
         if self.lender is None or self.broken or self.scheduler.forked:
             return

@@ -70,7 +70,7 @@ cdef class Patience:
         if wait > IDLE_WAIT:
             self.window = min(self.window, self.limit)
         self.window = max(self.window // 2, self.limit if wait < 2 * self.limit else 0)
-        # Spinning would have paid. This is how two sleepers find their way back to a tight exchange.
+        # Spinning would have paid. This is how two sleepers get back to a tight exchange.
         if wait < COST_OF_SLEEP:
             self.earn(COST_OF_SLEEP - wait)
 

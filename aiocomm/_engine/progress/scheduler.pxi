@@ -429,9 +429,9 @@ cdef class Scheduler(LoopBinding):
         if away <= YIELD_THAT_HURT:
             self.yields_on_probation -= self.yields_on_probation > 0
             return
-        # Another process keeps the core for whole time slices. Sleeping would get it back sooner, so
-        # stop spinning for a while, and for longer if it goes on. One such loss among many yields is
-        # more likely a hypervisor's doing, and sleeping would make that worse.
+        # Another process keeps the core for whole time slices. Sleeping would get it back sooner,
+        # so stop spinning for a while, and for longer if it goes on. One such loss among many
+        # yields is more likely a hypervisor's doing, and sleeping would make that worse.
         if self.yields_on_probation:
             if now - self.backoff_until > LONGEST_BACKOFF:
                 self.backoff = SHORTEST_BACKOFF

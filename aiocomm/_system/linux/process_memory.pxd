@@ -24,6 +24,7 @@ cdef inline ssize_t read_marked_memory(int process, uint64_t mark_address, uint6
     """
     cdef iovec local[2]
     cdef iovec remote[2]
-    local[0], remote[0] = iovec(mark, sizeof(uint64_t)), iovec(<void*>mark_address, sizeof(uint64_t))
+    local[0] = iovec(mark, sizeof(uint64_t))
+    remote[0] = iovec(<void*>mark_address, sizeof(uint64_t))
     local[1], remote[1] = iovec(to, length), iovec(<void*>address, length)
     return process_vm_readv(process, local, 2, remote, 2, 0) - <ssize_t>sizeof(uint64_t)

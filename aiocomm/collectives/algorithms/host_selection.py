@@ -109,7 +109,7 @@ class HostPlanner:
         return Host(Plan(self._rank, nbytes, slice_bytes, depth), range(self._size), reads_inputs)
 
     def _fits_one_sync(self, nbytes: int) -> bool:
-        """Whether reading every rank's input costs less than sharing that out, with a second sync."""
+        """Whether reading every rank's input costs less than sharing that out and syncing again."""
         return nbytes * self._size <= (128 if self._is_crowded else 16) * _KIB
 
     def _owners(self, nbytes: int) -> range:

@@ -2,7 +2,7 @@
 
 The figures are constants, and never measured at run time, so that the same call on the same
 placement always gets the same algorithm and the same bits. docs/performance.md checks them against
-measurement, and docs/simulated.md checks the formulas on larger worlds.
+measurement, and docs/simulated.md shows the choices on larger worlds.
 """
 
 from __future__ import annotations
