@@ -107,16 +107,17 @@ for round in range(60):
         pass
     exchange.cancel()
     x[:] = -1
-    await comm.send(None, 0)
+    await comm.send(x[:0], 0)
 await asyncio.to_thread(input)
 """
     async with world_with_processes(2, sender(body)) as (comm, _):
         for number in range(60):
-            receive = comm.recv(1)
+            receive = comm.recv_into(buffer := apart_from_page_start(COUNT), 1)
             await comm.send(None, 1, 1)
-            if (found := await receive) is not None:
-                assert (found == number).all()
-                assert await comm.recv(1) is None
+            if (await receive).nbytes:
+                assert (buffer == number).all()
+                assert len(await comm.recv(1)) == 0
+            assert -1 not in buffer
 
 
 async def test_a_sender_that_dies_with_a_pickup_out_is_an_error():

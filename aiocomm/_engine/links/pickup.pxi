@@ -104,15 +104,15 @@ cdef class IncomingPickup:
         cdef ssize_t count = read_marked_memory(
             self.process, self.rest.mark_address, &mark, self.rest.address, to, length
         )
-        if count < 0 or mark != self.mark:  # the kernel forbids it, or that is another process
-            return self.decline(True)
-        if count == 0:  # such as a device's memory
-            return self.decline(False)
-        if not aio_pickup_advance(
-            self.shared, self.rest.position, count,
-            AIO_PICKUP_CLOSED if <size_t>count == self.rest.length else 0,
+        # Either the kernel forbids it, or that is another process.
+        cdef bint is_forbidden = count < 0 or mark != self.mark
+        cdef int flags = AIO_PICKUP_CLOSED if <size_t>count == self.rest.length else 0
+        if (
+            is_forbidden or count == 0  # such as a device's memory
+            or not aio_pickup_advance(self.shared, self.rest.position, count, flags)
         ):
-            return self.decline(False)
+            memset(to, 0, max(count, 0))  # the sender no longer means us to have those bytes
+            return self.decline(is_forbidden)
         self.rest.address += count
         self.rest.position += count
         self.rest.length -= count

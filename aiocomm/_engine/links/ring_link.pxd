@@ -35,6 +35,7 @@ cdef class RingLink(Link):
     cdef readonly OutgoingPickup outgoing_pickup
     cdef IncomingPickup incoming_pickup
     cdef object pickup_timer
+    cdef uint64_t pickup_timer_started
 
     cdef int ring(self) except -1
 

@@ -6,8 +6,7 @@ cdef enum:
     IDLE_BULK_BYTES = 128 * KiB  # what an idle ring may keep; a reader may not report half of it
     FRAMES_OF_A_STREAM = 32
     HEAD_START = 2 * MICROSECOND
-
-cdef double PICKUP_TICK = 0.002
+    PICKUP_TICK = 2 * MILLISECOND
 
 
 cdef size_t bulk_size_for(size_t segment_size) noexcept:
@@ -270,8 +269,14 @@ cdef class RingLink(Link):
 
     cdef int start_pickup_timer(self) except -1:
         # One timer serves all the pickups of a tick, since setting one costs microseconds.
-        if self.pickup_timer is None:
-            self.pickup_timer = self.scheduler.loop.call_later(PICKUP_TICK, self.on_pickup_tick)
+        cdef uint64_t now = aio_now()
+        if self.pickup_timer is not None:
+            # An exception from a signal handler can make asyncio drop it as it is about to run.
+            if now - self.pickup_timer_started < 2 * PICKUP_TICK:
+                return 0
+            self.pickup_timer.cancel()
+        self.pickup_timer_started = now
+        self.pickup_timer = self.scheduler.loop.call_later(PICKUP_TICK / 1e9, self.on_pickup_tick)
         return 0
 
     @critical
