@@ -15,6 +15,10 @@ from setup_docstrings import cythonize_with_docstrings
 # Square roots may be vectorized, and results do not depend on whether the CPU can fuse operations.
 ARITHMETIC = ["-fno-math-errno", "-ffp-contract=off"]
 LINKAGE = ["-fvisibility=hidden", "-fno-plt"]
+# Cython clears each object that it takes from a free list. GCC would do that with `rep stos`, which
+# takes several times as long as the C library does for so few bytes.
+CLEARING = ["-fno-builtin-memset"]
+OPTIMISED = ["-O3", "-g0", "-std=gnu11", *LINKAGE, *ARITHMETIC, *CLEARING]
 # For instrumented builds. CFLAGS would not do: they come first, so the flags here override them.
 LAST = shlex.split(os.environ.get("ENGINE_CFLAGS", ""))
 DIRECTIVES = {"language_level": 3, "cdivision": True, "auto_pickle": False, "binding": True}
@@ -29,7 +33,7 @@ def extension(path: str, *patterns: str) -> Extension:
         depends=files,
         include_dirs=[".", os.path.dirname(path), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-        extra_compile_args=["-O3", "-g0", "-std=gnu11", *LINKAGE, *ARITHMETIC, *LAST],
+        extra_compile_args=[*OPTIMISED, *LAST],
     )
 
 

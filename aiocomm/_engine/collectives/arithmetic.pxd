@@ -7,6 +7,7 @@ cdef class Arithmetic:
     cdef bint gives_scalar, gives_python_scalar
     cdef size_t rows, row_bytes  # if each rank gets a part of the result
 
+    cdef inline int prepare(self, x, op) except -1
     cpdef cnp.ndarray check_out(self, out, cnp.ndarray like)
     cpdef aim(self, out, cnp.ndarray like)
     cpdef aim_at_part(self, out, int rank, int size)

@@ -33,7 +33,10 @@ def fold(Reduction reduction not None, Operand target not None, list sources, in
 cdef class Arithmetic:
     """The checked arguments of a reduction, and its result."""
 
-    def __cinit__(self, x, op):
+    def __init__(self, x, op):
+        self.prepare(x, op)
+
+    cdef inline int prepare(self, x, op) except -1:
         array = as_array(x)
         if array is None:
             array = np.asarray(x)
@@ -43,10 +46,12 @@ cdef class Arithmetic:
         self.array = <cnp.ndarray>array
         self.reduction = find_reduction(<object>cnp.PyArray_DESCR(self.array), op)
         self.source = numbers_in(self.array)
+        return 0
 
     cpdef cnp.ndarray check_out(self, out, cnp.ndarray like):
         """`out` as an array, if its dtype and size are those of `like`."""
-        cdef cnp.ndarray array = None if isinstance(out, numpy_scalar) else as_array(out)
+        cdef bint is_scalar = not cnp.PyArray_CheckExact(out) and isinstance(out, numpy_scalar)
+        cdef cnp.ndarray array = None if is_scalar else as_array(out)
         if array is None:
             raise TypeError(f"out must be an array, not a {type(out).__name__}")
         if not cnp.PyArray_ISWRITEABLE(array):
@@ -55,7 +60,7 @@ cdef class Arithmetic:
             array.dtype.newbyteorder("=") != like.dtype.newbyteorder("=")
         ):
             raise TypeError(f"out holds {array.dtype} and the input {like.dtype}; they must agree")
-        if cnp.PyArray_NBYTES(array) != cnp.PyArray_NBYTES(like):
+        if bytes_in(array) != bytes_in(like):
             raise ValueError(f"out has {array.size} elements and the result has {like.size}")
         return array
 

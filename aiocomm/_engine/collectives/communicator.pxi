@@ -70,9 +70,9 @@ cdef class CommunicatorBase:
 
     cdef inline Request combine(self, int kind, x, op, int root, out):
         cdef Group group = self._group
-        cdef Arithmetic arithmetic
+        cdef Arithmetic arithmetic = Arithmetic.__new__(Arithmetic)
         try:
-            arithmetic = Arithmetic.__new__(Arithmetic, x, op)
+            arithmetic.prepare(x, op)
             if kind == KIND_REDUCE_SCATTER:
                 arithmetic.aim_at_part(out, group.rank, group.size)
             elif kind != KIND_REDUCE or group.rank == root:

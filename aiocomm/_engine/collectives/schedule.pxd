@@ -35,6 +35,7 @@ cdef struct Step:
 
 @cython.final
 cdef class Schedule:
+    cdef uint64_t key
     cdef Step* steps
     cdef size_t length
     cdef size_t slice_bytes, scratch_bytes, riding_bytes
@@ -51,6 +52,7 @@ cdef class Schedule:
 cdef class Schedules:
     cdef object planner
     cdef dict known
+    cdef list recent
 
     cdef inline Schedule find(self, int kind, uint32_t root, uint64_t nbytes, Phase phase,
                               bint is_half)

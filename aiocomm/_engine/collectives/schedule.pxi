@@ -2,16 +2,17 @@
 
 cdef enum:
     KEPT_SCHEDULES = 512
+    RECENT_SCHEDULES = 61
 
 
 @cython.final
 cdef class Schedule:
     """The compiled form of a `Plan`."""
 
-    def __cinit__(self, plan):
+    def __cinit__(self, plan, uint64_t key):
         cdef size_t index, most_regions = 0
         cdef list steps = plan.finish()
-        self.memory = []
+        self.key, self.memory = key, []
         self.slice_bytes, self.slices_parts = plan.slice_bytes, plan.slices_parts
         self.scratch_bytes, self.riding_bytes = plan.scratch_bytes, plan.riding_bytes
         self.messages, self.records = plan.messages, plan.records
@@ -56,17 +57,22 @@ cdef class Schedules:
     def __cinit__(self, planner):
         self.planner = planner
         self.known = {}
+        self.recent = [None] * RECENT_SCHEDULES  # found without making an int of the key
 
     cdef inline Schedule find(self, int kind, uint32_t root, uint64_t nbytes, Phase phase,
                               bint is_half):
         cdef uint64_t bits = 0
         while nbytes > <uint64_t>32 << bits:
             bits += 1
-        key = <uint64_t>root << 14 | bits << 8 | <int>phase << 5 | is_half << 4 | kind
-        cdef Schedule schedule = <Schedule>self.known.get(key)
+        cdef uint64_t key = <uint64_t>root << 14 | bits << 8 | <int>phase << 5 | is_half << 4 | kind
+        cdef Schedule schedule = <Schedule>PyList_GET_ITEM(self.recent, key % RECENT_SCHEDULES)
+        if schedule is not None and schedule.key == key:
+            return schedule
+        schedule = <Schedule>self.known.get(key)
         if schedule is None:
             plan = self.planner(COLLECTIVES[kind], root, <uint64_t>32 << bits, phase, is_half)
             if len(self.known) == KEPT_SCHEDULES:
                 del self.known[next(iter(self.known))]
-            schedule = self.known[key] = Schedule(plan)
+            schedule = self.known[key] = Schedule(plan, key)
+        self.recent[key % RECENT_SCHEDULES] = schedule
         return schedule

@@ -126,7 +126,7 @@ cdef inline bint is_flat_array(data) noexcept:
 
 
 cdef inline bint lies_before(cnp.ndarray first, cnp.ndarray second) noexcept:
-    return cnp.PyArray_BYTES(first) + cnp.PyArray_NBYTES(first) <= cnp.PyArray_BYTES(second)
+    return cnp.PyArray_BYTES(first) + bytes_in(first) <= cnp.PyArray_BYTES(second)
 
 
 cdef object apart_from(data, out):

@@ -300,9 +300,11 @@ cdef class RingLink(Link):
             self.incoming_pickup.expect(aio_ring_pickup(&self.incoming), header, payload)
         return 0
 
-    cdef bint has_pickup_due(self) noexcept:
-        cdef IncomingPickup incoming = self.incoming_pickup
-        return incoming.rest.length and incoming.is_due(self.sink.destination_of(incoming.number))
+    @cython.final
+    cdef inline bint has_pickup_due(self) noexcept:
+        return self.incoming_pickup.rest.length != 0 and self.incoming_pickup.is_due(
+            self.sink.destination_of(self.incoming_pickup.number)
+        )
 
     cdef bint pick_up(self) except -1:
         """Read one slice, so that no link's frames wait for longer. Returns whether it tried."""
