@@ -76,11 +76,11 @@ def entered(loop, manager):
 
 def turn_until_done(loop, *requests, then=lambda: None):
     """`then` runs before the loop stops, since uvloop does not survive an interrupt as it stops."""
-    deadline = loop.time() + 60
+    deadline, is_over = loop.time() + 60, False
 
     def look():
-        nonlocal looking
-        if all(request.done() for request in requests) or loop.time() > deadline:
+        nonlocal looking, is_over
+        if is_over := all(request.done() for request in requests) or loop.time() > deadline:
             then()
             loop.stop()
         else:
@@ -88,7 +88,9 @@ def turn_until_done(loop, *requests, then=lambda: None):
 
     looking = loop.call_soon(look)
     try:
-        loop.run_forever()
+        # After an interrupt uvloop still runs that turn's callbacks, so a stop may be left over.
+        while not is_over:
+            loop.run_forever()
     finally:
         looking.cancel()
         requests = ()  # `look` is in a cycle, and dropping a receive is part of the tests
