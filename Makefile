@@ -45,6 +45,8 @@ LOWEST_TESTS := $(addprefix tests/,cli collectives/test_communicator.py core/tes
 INTERRUPTED_TESTS := $(addprefix tests/,engine/test_cancellation.py engine/test_messages.py \
 	collectives/test_communicator.py core/test_endings.py security/test_tls_link.py \
 	sharing/test_calls.py sharing/test_remote_memory.py)
+# It is plain Python, in which a sanitizer would take many minutes to find nothing.
+NO_SIMULATION := --ignore tests/collectives/test_simulated.py
 EXTRAS := --extra dask --extra torch --extra xgboost
 # Only the xgboost wheel has the federated client. Its dependencies would bring NCCL, which is huge.
 XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
@@ -115,7 +117,7 @@ check-install: $(TOOLS)
 
 sanitize: $(TOOLS)
 	$(BIN)/pytest -q tests/abuse/lock_free/check.py
-	$(INSTRUMENTED) -m pytest $(PYTEST_FLAGS) $(or $(ARGS),$(ENGINE_TESTS))
+	$(INSTRUMENTED) -m pytest $(PYTEST_FLAGS) $(NO_SIMULATION) $(or $(ARGS),$(ENGINE_TESTS))
 
 fuzz: $(TOOLS)
 	$(BIN)/python -m tests.abuse.fuzz $(ARGS)

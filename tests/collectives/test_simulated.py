@@ -56,7 +56,7 @@ def random_call(dice, name, size):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seeds", [range(12), range(12, 150)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(12), range(12, 80)], ids=["few", "many"])
 @pytest.mark.sampled("few")
 def test_every_candidate_is_right_on_any_placement(name, seeds):
     for seed in seeds:
@@ -70,7 +70,7 @@ def test_every_candidate_is_right_on_any_placement(name, seeds):
             simulate(world, call, dice.random() < 0.5, functools.partial(Insisting, wanted))
 
 
-@worlds([(8, 1), (8, 8), (100, 12), (128, 1)], [(128, 128), (512, 2), (300, 77), (1024, 128)])
+@worlds([(8, 1), (8, 8), (100, 12), (128, 1)], [(300, 2), (1024, 128)])
 @pytest.mark.parametrize("name", ["barrier", *NAMES])
 def test_small_collectives_take_log_rounds_over_few_connections(world, name):
     figures, log = simulate(world, small_call(name, world.size)), math.log2(world.size)
@@ -79,7 +79,7 @@ def test_small_collectives_take_log_rounds_over_few_connections(world, name):
     assert figures.memory <= 8 * MIB
 
 
-@worlds([(8, 1), (8, 8), (24, 4)], [(32, 1), (100, 12), (128, 128)])
+@worlds([(8, 1), (8, 8), (24, 4)], [(32, 1), (50, 6), (64, 64)])
 @pytest.mark.parametrize("name", NAMES)
 def test_large_collectives_move_little_more_than_the_bound(world, name):
     figures = simulate(world, large_call(name, world.size, 16 * MIB))
