@@ -9,6 +9,7 @@ from aiocomm.core.caller import caller
 from aiocomm.core.regions import Region
 from aiocomm.core.shared_arrays import by_reference, empty, zeros
 from aiocomm.core.worker import Endpoint, Worker
+from aiocomm.datatypes.registration import register_type
 from aiocomm.errors import (
     AbortedError,
     AccessError,
@@ -64,6 +65,7 @@ __all__ = [
     "caller",
     "empty",
     "init",
+    "register_type",
     "spawn",
     "unique_id",
     "zeros",

@@ -11,7 +11,7 @@ import contextvars
 import enum
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from types import GenericAlias, TracebackType
 from typing import (
     Any,
@@ -48,6 +48,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _Shape = TypeVar("_Shape", bound=tuple[int, ...])
 _Item = TypeVar("_Item", bound=np.generic)
 _Tensor = TypeVar("_Tensor", bound=Tensor)
+_Name = TypeVar("_Name")
 _Out = TypeVar("_Out", bound=_Buffer | Places)
 # These list their types, because a subclass such as an IntEnum comes back as the plain type.
 _Number = TypeVar("_Number", bool, int, float, complex)
@@ -317,6 +318,7 @@ class Context:
 class Engine:
     loop: asyncio.AbstractEventLoop | None
     options: Options
+    codec: int
     closed: bool
     forked: bool
     unnoticed_requests: int
@@ -1059,7 +1061,7 @@ class Arithmetic:
     array: NDArray[Any]
     source: Operand
     target: Operand | None
-    def __init__(self, x: object, op: str) -> None: ...
+    def __init__(self, x: object, op: str, codec: int = 0) -> None: ...
     def check_out(self, out: object, like: NDArray[Any]) -> NDArray[Any]: ...
     def aim(self, out: object, like: NDArray[Any]) -> None: ...
     def aim_at_part(self, out: object, rank: int, size: int) -> None: ...
@@ -1079,7 +1081,15 @@ class ExchangePlan:
     sources: Sequence[int]
     payloads: list[CollectivePayload | None]
     def __init__(
-        self, name: str, rank: int, size: int, limit: int, data: object, root: int, out: object
+        self,
+        name: str,
+        rank: int,
+        size: int,
+        limit: int,
+        data: object,
+        root: int,
+        out: object,
+        codec: int = 0,
     ) -> None: ...
     def allocate_incoming(self, envelopes: list[bytes]) -> list[Operand]: ...
     def result(self) -> Any: ...
@@ -1416,15 +1426,18 @@ class CommunicatorBase:
         collective starts at the call. Leave `x` and `out` alone until it is done.
 
         Args:
-            x: An array, a tensor or a scalar, with the same dtype and size on every rank.
+            x: An array, a tensor or a scalar, with the same dtype and size on every rank. Or a
+                mapping of them, in which mappings, lists and tuples may nest. The order of its keys
+                may differ between ranks, and it takes no `out`.
             op: How elements are combined.
             out: An array or a tensor of the dtype and size of `x` that takes the result. It may be
                 `x` itself.
 
         Returns:
             A request that gives `out`, or else a new array like `x`, or a scalar for a scalar.
-            Without `out`, a tensor in host memory gives a NumPy array, and one in GPU memory gives
-            a new tensor or CuPy array there.
+            Without `out`, a tensor in host memory gives a NumPy array, or with
+            `tensors="torch"` a tensor. One in GPU memory gives a new tensor or CuPy array there. A
+            mapping gives a dict of the same structure.
 
         Raises:
             TypeError: `op` does not apply to the dtype, or `out` is not an array of that dtype.
@@ -1442,6 +1455,10 @@ class CommunicatorBase:
             `out` are then unspecified.
         """
 
+    @overload
+    def allreduce(
+        self, x: Mapping[_Name, object], op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[dict[_Name, Any]]: ...
     @overload
     def allreduce(self, x: _Item, op: ReduceOp = "sum", *, out: None = None) -> Request[_Item]: ...
     @overload
@@ -1471,7 +1488,8 @@ class CommunicatorBase:
         The collective starts at the call. Leave `x` and `out` alone until it is done.
 
         Args:
-            x: An array or a scalar, with the same dtype and size on every rank.
+            x: An array or a scalar, with the same dtype and size on every rank. Or a mapping of
+                them, as for `allreduce`.
             root: The rank that gets the result.
             op: How elements are combined.
             out: An array of the dtype and size of `x` that takes the result. It may be `x` itself.
@@ -1496,6 +1514,10 @@ class CommunicatorBase:
             `out` are then unspecified.
         """
 
+    @overload
+    def reduce(
+        self, x: Mapping[_Name, object], root: int = 0, op: ReduceOp = "sum", *, out: None = None
+    ) -> Request[dict[_Name, Any] | None]: ...
     @overload
     def reduce(
         self, x: _Item, root: int = 0, op: ReduceOp = "sum", *, out: None = None

@@ -28,9 +28,13 @@ import numpy as np
 from aiocomm import messages as _messages
 from aiocomm._kernels.atomic import ATOMIC_OPS
 from aiocomm.arrays import (
-    TENSOR_MOVED, DeviceArrayError, build_dtype, check_elements_apart, describe_dtype,
+    TENSOR_MOVED, DeviceArrayError, as_tensor, build_dtype, check_elements_apart, describe_dtype,
     dtype_of_torch, fingerprint, is_on_device, is_torch_tensor, plain_view, unviewable,
 )
+from aiocomm.datatypes.kind import Encoded, Joined
+from aiocomm.datatypes.pickled import PICKLED, refusal_to_unpickle
+from aiocomm.datatypes.refusals import check_is_plain_container, locate, locate_in_call, unsendable
+from aiocomm.datatypes.registry import KIND_OF_CLASS, KIND_OF_NAME, find_kind, kind_named
 from aiocomm.errors import (
     AbortedError, AccessError, EndpointClosedError, LimitError, MismatchError, NotSupportedError,
     ProtocolError, RemoteError, StateError, TruncatedError, WouldBlockError,
@@ -55,6 +59,7 @@ include "_engine/buffers/dlpack.pxi"
 include "_engine/buffers/acquire.pxi"
 include "_engine/buffers/packer.pxi"
 include "_engine/buffers/unpacker.pxi"
+include "_engine/buffers/kinds.pxi"
 include "_engine/buffers/encode.pxi"
 include "_engine/buffers/decode.pxi"
 include "_engine/buffers/operand.pxi"

@@ -61,6 +61,17 @@ def is_torch_tensor(data: object) -> bool:
     return torch is not None and isinstance(data, torch.Tensor)
 
 
+def as_tensor(array: NDArray[Any]) -> Any:
+    """Return a torch tensor on the memory of `array`."""
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        raise NotSupportedError('tensors="torch" needs `pip install torch`') from None
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
 def unviewable(tensor: Any, error: Exception) -> TypeError:
     return TypeError(f"cannot view this {type(tensor).__name__} as an array: {error}")
 

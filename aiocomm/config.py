@@ -59,6 +59,8 @@ class Options:
     max_message_bytes: int = _option(64 * _GIB, kinds.size(1))
     spin: float = _option(200e-6, kinds.seconds(most=1.0))
     reproducible: bool = _option(False, kinds.FLAG)
+    tensors: str = _option("numpy", kinds.choice("numpy", "torch"))
+    pickle: bool = _option(False, kinds.FLAG)
     thread_mode: str = _option("single", kinds.choice("single", "serialized", "multi"))
     capabilities: frozenset[str] = _option(kinds.CAPABILITIES, kinds.CAPABILITY_SET)
     host_id_file: str | None = _option(ASSET_TAG_FILE, kinds.PATH)

@@ -87,6 +87,8 @@ class WorkerOptions(TypedDict, total=False):
     max_message_bytes: Size
     spin: Duration
     reproducible: Flag
+    tensors: Literal["numpy", "torch"]
+    pickle: Flag
     thread_mode: Literal["single", "serialized", "multi"]
     capabilities: Collection[Capability] | str
     host_id_file: str | os.PathLike[str] | None

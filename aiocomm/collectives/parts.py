@@ -11,8 +11,8 @@ def plan_exchange(
     comm: CommunicatorBase, name: str, data: object, root: int = 0, out: object = None
 ) -> ExchangePlan:
     """Check the arguments of a collective that moves data, as a call to it would."""
-    limit = comm._engine.budget.max_message_bytes
-    return ExchangePlan(name, comm._group.rank, comm._group.size, limit, data, root, out)
+    group, limit = comm._group, comm._engine.budget.max_message_bytes
+    return ExchangePlan(name, group.rank, group.size, limit, data, root, out, comm._engine.codec)
 
 
 def share(comm: CommunicatorBase, signature: bytes, value: object) -> Request[list[Any]]:

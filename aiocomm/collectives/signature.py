@@ -15,7 +15,7 @@ SIGNATURE_BYTES = _LAYOUT.size
 _KINDS = {name: code for code, name in enumerate(COLLECTIVES)}
 _REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
 _REPRODUCIBLE, _ON_DEVICE = 1, 2
-_ROOTED = ("reduce", "broadcast", "gather", "scatter")
+_ROOTED = ("reduce", "reduce of a mapping", "broadcast", "gather", "scatter")
 
 
 class RankSignature(NamedTuple):

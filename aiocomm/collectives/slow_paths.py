@@ -1,16 +1,17 @@
 """Where a communicator's methods go when their fast path does not apply.
 
 That is when the call comes from another thread, when the communicator is not open, or when an
-argument is in GPU memory. The compiled methods call `_detour` and `_on_device` by name.
+argument is a mapping to reduce or is in GPU memory. The compiled methods call these by name.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from aiocomm._fast import CommunicatorBase, Request
+from aiocomm.collectives.mappings import MappingReduction
 from aiocomm.errors import StateError
 from aiocomm.keywords import ReduceOp
 
@@ -46,6 +47,13 @@ class SlowPaths(CommunicatorBase):
         if self._group.closed:
             raise StateError("the communicator is closed")
         return self._engine.call_on_thread(method, args, kwargs)
+
+    def _reduce_mapping(
+        self, name: str, x: Mapping[Any, Any], out: object, op: ReduceOp, root: int
+    ) -> Request[Any]:
+        if out is not None:
+            raise TypeError(f"{name} of a mapping gives a new one, and takes no out")
+        return MappingReduction(self, name, x, op, root).start()
 
     def _on_device(
         self, name: str, data: object, out: object, op: ReduceOp | None, root: int

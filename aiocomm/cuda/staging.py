@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from aiocomm._threads import in_thread
 from aiocomm.arrays import check_elements_apart, describe_dtype, is_on_device
 from aiocomm.cuda.array import DeviceArray, view
+from aiocomm.datatypes.kind import Encoded
+from aiocomm.datatypes.refusals import check_is_plain_container
+from aiocomm.datatypes.registry import REGISTERED, find_kind
 from aiocomm.errors import LimitError
 
 
@@ -37,12 +40,18 @@ class Staging:
             packed = array.read_into(host.ctypes.data)
             self._copies.append((array.mark(), array, packed, host))
             return host
-        if not isinstance(data, list | tuple | Mapping):
+        kind = find_kind(type(data))
+        is_registered = kind is not None and kind.name.startswith(REGISTERED)
+        if not is_registered and (kind or not isinstance(data, list | tuple | Mapping)):
             return data
         if depth >= self._max_depth:
             raise LimitError(
                 f"the data is nested over {self._max_depth} deep, the limit, or contains itself"
             )
+        if kind is not None:
+            return Encoded(kind, self.source(kind.encode(data), depth + 1))
+        if not isinstance(data, tuple):
+            check_is_plain_container(data)
         if isinstance(data, Mapping):
             return {key: self.source(item, depth + 1) for key, item in data.items()}
         items = [self.source(item, depth + 1) for item in data]

@@ -151,7 +151,7 @@ class FederatedCommunicator:
             An input that had reached the server still counts, and `out` may be partly written.
             Later calls raise `AbortedError` until `latest()`. Other parties are not affected.
         """
-        arithmetic = Arithmetic(x, op)
+        arithmetic = Arithmetic(x, op, self._engine.codec)
         arithmetic.aim(out, arithmetic.array)
         assert arithmetic.target is not None
         destination = Destination([arithmetic.target], arithmetic.result)
@@ -188,7 +188,8 @@ class FederatedCommunicator:
             weight: This party's weight. With 0 it gets the result and adds nothing to it.
 
         Returns:
-            A request that gives new NumPy arrays, with the structure and dtypes of `arrays`.
+            A request that gives new NumPy arrays, with the structure and dtypes of `arrays`. With
+            `tensors="torch"`, it has a tensor wherever `arrays` has one.
 
         Raises:
             TypeError: `arrays` holds something that cannot be averaged, or `weight` is no number.
@@ -208,7 +209,8 @@ class FederatedCommunicator:
 
         def allocate(_: list[str], envelopes: list[bytes]) -> Destination:
             targets, result = wire.destination_for_one(envelopes, self._client.max_message_bytes)
-            return Destination(targets, lambda: models.shaped_like(arrays, result()))
+            gives_tensors = self._worker.get_option("tensors") == "torch"
+            return Destination(targets, lambda: models.shaped_like(arrays, result(), gives_tensors))
 
         return self._start("average", [float(weight)], payload, allocate)
 
@@ -385,8 +387,8 @@ class FederatedCommunicator:
             await self._client.connection.wait_ended()
 
     def _plan_exchange(self, name: str, data: Any, root: int = 0, out: Any = None) -> ExchangePlan:
-        limit = self._engine.budget.max_message_bytes
-        return ExchangePlan(name, self._rank, self._world_size, limit, data, root, out)
+        limit, codec = self._engine.budget.max_message_bytes, self._engine.codec
+        return ExchangePlan(name, self._rank, self._world_size, limit, data, root, out, codec)
 
     def _allocate_for_any_round(self, what: list[str], envelopes: list[bytes]) -> Destination:
         match what:
@@ -397,7 +399,8 @@ class FederatedCommunicator:
             case ["allgather"]:
                 return wire.destination_in(self._plan_exchange("allgather", None), envelopes)
             case ["average" | "broadcast"]:
-                return wire.destination_for_one(envelopes, self._client.max_message_bytes)
+                limit = self._client.max_message_bytes
+                return wire.destination_for_one(envelopes, limit, self._engine.codec)
         return Destination([], lambda: None)
 
     def _start_exchange(self, plan: ExchangePlan, terms: list[Any]) -> Request[Any]:

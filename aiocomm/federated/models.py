@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from aiocomm._fast import MAX_DEPTH, as_array
 from aiocomm._kernels.reduce import find_reduction
+from aiocomm.arrays import as_tensor, is_torch_tensor
 from aiocomm.errors import LimitError
 
 _LONGEST_PATH = 160
@@ -34,13 +35,18 @@ def as_arrays(model: Any, depth: int = 0) -> Any:
     return array
 
 
-def shaped_like(model: Any, arrays: Any) -> Any:
+def shaped_like(model: Any, arrays: Any, gives_tensors: bool) -> Any:
     """Undo `as_arrays`, with `model`'s order of keys, its tuples and its scalars."""
     if isinstance(model, Mapping):
-        return {key: shaped_like(item, arrays[key]) for key, item in model.items()}
+        return {key: shaped_like(item, arrays[key], gives_tensors) for key, item in model.items()}
     if isinstance(model, list | tuple):
-        items = [shaped_like(*pair) for pair in zip(model, arrays, strict=True)]
+        items = [
+            shaped_like(item, array, gives_tensors)
+            for item, array in zip(model, arrays, strict=True)
+        ]
         return items if isinstance(model, list) else tuple(items)
+    if gives_tensors and is_torch_tensor(model):
+        return as_tensor(arrays)
     if isinstance(model, np.generic):
         return arrays[()]
     return arrays.item() if isinstance(model, _NUMBERS) else arrays

@@ -66,9 +66,9 @@ def destination_in(plan: ExchangePlan, envelopes: list[bytes]) -> Destination:
     return Destination(plan.allocate_incoming(envelopes), plan.result)
 
 
-def destination_for_one(envelopes: list[bytes], limit: int) -> Destination:
+def destination_for_one(envelopes: list[bytes], limit: int, codec: int = 0) -> Destination:
     """Allocate for a single payload, as a rank does that receives a broadcast."""
-    return destination_in(ExchangePlan("broadcast", 1, 2, limit, None, 0, None), envelopes)
+    return destination_in(ExchangePlan("broadcast", 1, 2, limit, None, 0, None, codec), envelopes)
 
 
 def describe_error(error: BaseException) -> list[str]:

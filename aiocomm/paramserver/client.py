@@ -15,6 +15,7 @@ import numpy as np
 
 from aiocomm._fast import check_unmoved
 from aiocomm.address import Address, AddressLike
+from aiocomm.arrays import as_tensor
 from aiocomm.core.worker import Worker
 from aiocomm.errors import ConfigError, LimitError, MismatchError, PeerFailedError, StateError
 from aiocomm.keywords import WorkerOptions
@@ -278,7 +279,8 @@ class ParameterClient:
             out: An array with the result's dtype and shape, which takes the values.
 
         Returns:
-            `out`, or else a new NumPy array, with the values of `parameter[rows]`.
+            `out`, or else a new NumPy array, with the values of `parameter[rows]`. With
+            `tensors="torch"`, it is a tensor in place of an array.
 
         Raises:
             KeyError: There is no parameter of this name.
@@ -295,7 +297,7 @@ class ParameterClient:
         target = None if out is None else layout.check_out(out, chosen)
         [result] = await pull(self._servers, [(layout, chosen)])
         if target is None:
-            return result
+            return self._as_wanted(result)
         await copy_rows(np.atleast_1d(target), 0, np.atleast_1d(result))
         check_unmoved(target)
         return out
@@ -309,7 +311,7 @@ class ParameterClient:
             names: The parameters' names.
 
         Returns:
-            A new NumPy array for each name.
+            A new NumPy array for each name, or with `tensors="torch"`, a tensor.
 
         Raises:
             KeyError: There is no parameter of one of the names.
@@ -322,7 +324,8 @@ class ParameterClient:
             raise TypeError("get_params takes several names; use get_param for one")
         layouts = await self._layouts_when_ready()
         wanted = {name: (_find(layouts, name), None) for name in names}
-        return dict(zip(wanted, await pull(self._servers, list(wanted.values())), strict=True))
+        arrays = await pull(self._servers, list(wanted.values()))
+        return dict(zip(wanted, map(self._as_wanted, arrays), strict=True))
 
     async def save(self) -> None:
         """Have every server write a checkpoint, and wait until all are on disk.
@@ -342,6 +345,9 @@ class ParameterClient:
         for outcome in await asyncio.gather(*saves, return_exceptions=True):
             if outcome is not None:
                 raise outcome
+
+    def _as_wanted(self, array: Array) -> Any:
+        return as_tensor(array) if self._worker.get_option("tensors") == "torch" else array
 
     def _check_open(self) -> None:
         if not self._is_open:

@@ -200,20 +200,14 @@ async def test_what_cannot_arrive_intact_raises_type_error_at_the_send(pair):
 
     for data in [
         object(),
-        {1, 2},
         range(3),
-        1j,
-        2**64,
-        -(2**63) - 1,
         np.array([None]),
         np.zeros(2, "i4,O"),
-        np.array(["text"], np.dtypes.StringDType()),
-        np.ma.masked_array([1, 2], [True, False]),
         memoryview(np.array([None])),
         memoryview(np.zeros(2, "i8,O")),
         Holder(),
-        {frozenset(): 1},
-        {(1, frozenset()): 1},
+        {range(1): 1},
+        {(1, frozenset([range(1)])): 1},
         Repeating(),
     ]:
         for wrapped in data, {"nested": [data]}:

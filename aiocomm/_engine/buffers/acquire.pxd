@@ -1,5 +1,6 @@
 cdef object numpy_scalar
 
+cdef bint is_builtin_value(data) noexcept
 cpdef object as_array(data)
 cdef size_t bytes_in(cnp.ndarray array) noexcept
 cdef bint is_writable_array(data) noexcept

@@ -12,9 +12,11 @@ cdef class Decoder(Unpacker):
     """Reads a structure, whose arrays and long bytes lie in `body` or in `attachments`."""
 
     cdef object extension(self, int code, fields):
-        if code == EXT_ARRAY or code == EXT_SCALAR:
+        if code == EXT_ARRAY or code == EXT_SCALAR or code == EXT_TENSOR:
             description, shape, offset = fields
             array = view_of(self.body, dtype_described_by(description), shape, offset)
+            if code == EXT_TENSOR and self.codec & GIVES_TENSORS:
+                return as_tensor(array)
             return array[()] if code == EXT_SCALAR else array
         if code == EXT_BYTES:
             offset, size = fields
@@ -25,6 +27,16 @@ cdef class Decoder(Unpacker):
         if code == EXT_REFERENCE:
             return view_of_attachment(self.attachments, fields)
         return Unpacker.extension(self, code, fields)
+
+    cdef object instance(self, name, state):
+        kind = kind_of_name.get(name) if type(name) is str else None
+        if kind is not None:
+            return kind.decode(state)
+        if type(name) is not str or name != PICKLED.name:
+            return kind_named(name).decode(state)
+        if not (self.codec & PICKLES and self.codec & TRUSTS_PEER):
+            raise refusal_to_unpickle(self.codec & PICKLES)
+        return PICKLED.decode(state)
 
 
 cdef inline object dtype_described_by(description):
@@ -59,16 +71,20 @@ cdef object view_of_attachment(dict attachments, fields):
     return array
 
 
-cdef object decode(uint16_t format, uint8_t flags, bytes meta, Block body, dict attachments=None):
+cdef object decode(uint16_t format, uint8_t flags, bytes meta, Block body, int codec,
+                   dict attachments=None):
     """The data of a message that is not plain bytes."""
     cdef Decoder decoder
     cdef cnp.dtype dtype
     cdef cnp.npy_intp count
     if format == FORMAT_STRUCTURE:
         decoder = Decoder.__new__(Decoder)
-        decoder.body = body
+        decoder.body, decoder.codec = body, codec
         decoder.attachments = attachments
         return decoder.unpack(meta)
+    cdef bint is_matrix = meta is not None and meta.endswith(MATRIX_MARK)
+    if is_matrix:
+        meta = meta[:-len(MATRIX_MARK)]
     if format == FORMAT_DESCRIBED:
         description, shape = (<Unpacker>Unpacker.__new__(Unpacker)).unpack(meta)
         array = view_of(body, build_dtype(description), shape, 0)
@@ -80,4 +96,8 @@ cdef object decode(uint16_t format, uint8_t flags, bytes meta, Block body, dict 
         array = array_on(body, dtype, 1, &count)
         if flags & FLAG_SHAPED:
             array = array.reshape(memoryview(meta or b"").cast("q").tolist())
+    if flags & FLAG_TENSOR and codec & GIVES_TENSORS:
+        return as_tensor(array)
+    if is_matrix:
+        return array.view(np.matrix)
     return array[()] if flags & FLAG_SCALAR else array

@@ -2,6 +2,7 @@ cdef enum:
     MAX_ARRAY_META = MiB
 
 cdef tuple PLAIN_DESCRIPTIONS
+cdef bytes MATRIX_MARK
 
 
 @cython.final
@@ -17,7 +18,8 @@ cdef class Payload:
     cdef bint has_references
     cdef Payload uncopied  # goes instead, if the link turns out to take attachments
 
-    cdef size_t add(self, aio_span* span, owner) except? 0
+    cdef inline size_t add(self, aio_span* span, owner) except? 0
+    cdef size_t add_at(self, size_t offset, aio_span* span, owner) except? 0
     cdef int seal(self, bytes meta) except -1
     cdef inline void forget_attachments(self) noexcept
 
@@ -25,15 +27,22 @@ cdef class Payload:
 @cython.final
 cdef class Encoder(Packer):
     cdef Payload payload
+    cdef bint pickles
+    cdef list steps  # from the data down to what could not be written
 
     cdef inline int write(self, item, int depth) except -1
+    cdef int write_or_pickle(self, item, int depth) except -1
     cdef int write_other(self, item, int depth) except -1
+    cdef int write_instance(self, kind, item, int depth) except -1
+    cdef int write_state(self, kind, state, int depth) except -1
     cdef int write_list(self, list items, int depth) except -1
     cdef int write_tuple(self, tuple items, int depth) except -1
     cdef int write_dict(self, dict mapping, int depth) except -1
+    cdef int note_step(self, step) except -1
+    cdef int write_joined(self, pieces) except -1
     cdef int write_reference(self, reference) except -1
     cdef bint write_buffer(self, item) except -1
 
 
 cdef bint needs_no_meta(owner, Layout* layout) noexcept
-cdef Payload encode(data, owner, aio_span* span, Layout* layout, bint may_attach=*)
+cdef Payload encode(data, owner, aio_span* span, Layout* layout, int codec, bint may_attach=*)

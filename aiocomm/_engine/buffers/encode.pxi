@@ -1,10 +1,11 @@
 # Turns data into a payload, which is metadata followed by a body. The bytes of arrays are only
 # ever in the body, and are sent from where they lie.
 
-MAX_DEPTH = DEEPEST_NESTING
-
 cdef enum:
     LONG_BYTES = 16 * KiB
+
+# It follows a matrix's metadata. No shape ends in these bytes, as 64-bit sides or as msgpack.
+MATRIX_MARK = b"\xc1" * 9
 
 PLAIN_DESCRIPTIONS = tuple(map(describe_dtype, PLAIN_DTYPES))
 cdef Encoder spare_encoder = None
@@ -22,8 +23,11 @@ cdef class Payload:
         if self.spans != self.first_spans:
             free(self.spans)
 
-    cdef size_t add(self, aio_span* span, owner) except? 0:
-        """Append a piece to the body, and return its offset there."""
+    cdef inline size_t add(self, aio_span* span, owner) except? 0:
+        """Append a piece to the body, aligned, and return its offset there."""
+        return self.add_at(round_up(self.body_size, ALIGNMENT), span, owner)
+
+    cdef size_t add_at(self, size_t offset, aio_span* span, owner) except? 0:
         cdef aio_span* grown
         if self.count == self.capacity:
             grown = <aio_span*>malloc(2 * self.capacity * sizeof(aio_span))
@@ -34,7 +38,7 @@ cdef class Payload:
                 free(self.spans)
             self.spans = grown
             self.capacity *= 2
-        span.start = round_up(self.body_size, ALIGNMENT)
+        span.start = offset
         self.body_size = span.start + span.nbytes
         self.spans[self.count] = span[0]
         self.count += 1
@@ -60,7 +64,21 @@ cdef class Encoder(Packer):
     """Writes a structure's metadata in one pass. Arrays and long bytes go to the payload's body."""
 
     cdef inline int write(self, item, int depth) except -1:
-        return 0 if self.write_scalar(item) else self.write_other(item, depth)
+        if self.write_scalar(item):
+            return 0
+        return self.write_or_pickle(item, depth) if self.pickles else self.write_other(item, depth)
+
+    cdef int write_or_pickle(self, item, int depth) except -1:
+        cdef size_t start = self.size
+        try:
+            return self.write_other(item, depth)
+        except TypeError:
+            if not self.pickles:
+                raise  # some part of it could not be pickled either
+        self.size, self.steps, self.pickles = start, None, False
+        self.write_instance(PICKLED, item, deeper(depth))
+        self.pickles = True
+        return 0
 
     cdef int write_other(self, item, int depth) except -1:
         if type(item) is dict and has_plain_keys(<dict>item):
@@ -71,43 +89,102 @@ cdef class Encoder(Packer):
             return self.write_tuple(<tuple>item, deeper(depth))
         if type(item) is Reference:
             return self.write_reference(item)
+        kind = kind_of(item)
+        if kind is not None:
+            return self.write_instance(kind, item, deeper(depth))
         if self.write_buffer(item):
             return 0
-        if isinstance(item, list):
-            return self.write_list(list(item), deeper(depth))
         if isinstance(item, tuple):
+            if type(item) is Joined:
+                return self.write_joined(item.pieces)
+            if type(item) is Encoded:
+                return self.write_state(item.kind, item.state, deeper(depth))
             return self.write_tuple(tuple(item), deeper(depth))
-        if isinstance(item, (dict, collections.abc.Mapping)):
+        if type(item) is dict:
             return self.write_dict(with_plain_keys(item, deeper(depth)), deeper(depth))
+        if isinstance(item, (list, dict, collections.abc.Mapping)):
+            check_is_plain_container(item)
+            if isinstance(item, list):
+                return self.write_list(list(item), deeper(depth))
+            return self.write_dict(with_plain_keys(item, deeper(depth)), deeper(depth))
+        for base in set, frozenset, complex:
+            if isinstance(item, base):
+                return self.write_instance(find_kind(base), item, deeper(depth))
         if self.write_scalar(plain_scalar(item)):
             return 0
-        raise TypeError(
-            f"cannot send a {type(item).__name__}: send bytes, arrays, None, bool, int, float or "
-            "str, or lists, tuples and mappings of these"
-        )
+        raise unsendable(item)
+
+    cdef int write_instance(self, kind, item, int depth) except -1:
+        state = kind.encode(item)
+        if kind.decode is set or kind.decode is frozenset:
+            state = [plain_key(member, depth) for member in state]
+        return self.write_state(kind, state, depth)
+
+    cdef int write_state(self, kind, state, int depth) except -1:
+        self.write_array_head(3)
+        self.write_head(PACKED_EXT8, EXT_KIND, 2)  # a size of 0, and then the code
+        self.write_str(kind.name)
+        try:
+            return self.write(state, depth)
+        except TypeError:
+            self.note_step(kind)
+            raise
+
+    cdef int write_long_int(self, number) except -1:
+        return self.write_instance(find_kind(int), number, 0)
 
     cdef int write_list(self, list items, int depth) except -1:
-        cdef Py_ssize_t unwritten = len(items)
-        self.write_array_head(unwritten)
-        for item in items:
-            self.write(item, depth)
-            unwritten -= 1
-        return check_all_written(unwritten)
+        cdef Py_ssize_t count = len(items), written = 0
+        self.write_array_head(count)
+        try:
+            for item in items:
+                self.write(item, depth)
+                written += 1
+        except TypeError:
+            self.note_step(written)
+            raise
+        return check_all_written(count - written)
 
     cdef int write_tuple(self, tuple items, int depth) except -1:
+        cdef Py_ssize_t written = 0
         self.write_tuple_head(len(items))
-        for item in items:
-            self.write(item, depth)
+        try:
+            for item in items:
+                self.write(item, depth)
+                written += 1
+        except TypeError:
+            self.note_step(written)
+            raise
         return 0
 
     cdef int write_dict(self, dict mapping, int depth) except -1:
         cdef Py_ssize_t unwritten = len(mapping)
+        key = None
         self.write_map_head(unwritten)
-        for key, item in mapping.items():
-            self.write(key, depth)
-            self.write(item, depth)
-            unwritten -= 1
+        try:
+            for key, item in mapping.items():
+                self.write(key, depth)
+                self.write(item, depth)
+                unwritten -= 1
+        except TypeError:
+            self.note_step(key)
+            raise
         return check_all_written(unwritten)
+
+    cdef int note_step(self, step) except -1:
+        """Something could not be written, and `step` leads towards it."""
+        self.steps = [step, *(self.steps or ())]
+        return 0
+
+    cdef int write_joined(self, pieces) except -1:
+        cdef Payload payload = self.payload
+        cdef aio_span span
+        cdef Layout layout
+        cdef size_t start = round_up(payload.body_size, ALIGNMENT), end = start
+        for piece in pieces:
+            owner = acquire(memoryview(piece), &span, &layout, False)
+            end = payload.add_at(end, &span, owner) + span.nbytes
+        return self.write_extension(EXT_ARRAY, (PLAIN_DESCRIPTIONS[0], (end - start,), start))
 
     cdef int write_reference(self, reference) except -1:
         cdef Payload payload = self.payload
@@ -128,13 +205,18 @@ cdef class Encoder(Packer):
         """Write `item` if it is an array or holds bytes, and say so."""
         cdef aio_span span
         cdef Layout layout
+        cdef int code = EXT_ARRAY
         owner = acquire(item, &span, &layout, False)
         if owner is None:
             return False
         if layout.format != FORMAT_BYTES:
+            if owner is not item:
+                if isinstance(item, numpy_scalar):
+                    code = EXT_SCALAR
+                elif is_torch_tensor(item):
+                    code = EXT_TENSOR
             self.write_extension(
-                EXT_SCALAR if isinstance(item, numpy_scalar) else EXT_ARRAY,
-                (description_of(owner, &layout), owner.shape, self.payload.add(&span, owner)),
+                code, (description_of(owner, &layout), owner.shape, self.payload.add(&span, owner))
             )
         elif span.nbytes < LONG_BYTES:
             self.write_bytes(&span)
@@ -158,14 +240,6 @@ cdef inline bytes finish_encoding(Encoder encoder):
     if encoder.capacity <= MiB:
         spare_encoder = encoder
     return meta
-
-
-cdef inline int deeper(int depth) except -1:
-    if depth >= DEEPEST_NESTING:
-        raise LimitError(
-            f"the data is nested more than {MAX_DEPTH} deep, the limit, or contains itself"
-        )
-    return depth + 1
 
 
 cdef inline int check_all_written(Py_ssize_t unwritten) except -1:
@@ -199,47 +273,36 @@ cdef dict with_plain_keys(mapping, int depth):
     return plain
 
 
-cdef object plain_key(key, int depth):
-    """`key` as it will arrive."""
-    if type(key) is str or type(key) is bytes or key is None:
-        return key
-    if isinstance(key, tuple):
-        return tuple([plain_key(part, deeper(depth)) for part in key])
-    if isinstance(key, numpy_scalar):
-        if not isinstance(key, np.void):
-            return key
-    elif isinstance(key, bytes):
-        return bytes(memoryview(key))
-    elif isinstance(key, (int, float, str)):
-        return plain_scalar(key)
-    raise TypeError(f"cannot send a mapping with a {type(key).__name__} as a key")
-
-
 cdef inline bint needs_no_meta(owner, Layout* layout) noexcept:
     if layout.format == FORMAT_BYTES:
         return True
     return layout.format >= FORMAT_PLAIN and cnp.PyArray_NDIM(<cnp.ndarray>owner) == 1
 
 
-cdef Payload encode_structure(data, bint may_attach):
+cdef Payload encode_structure(data, int codec, bint may_attach):
     cdef Payload payload = Payload.__new__(Payload)
     cdef Encoder encoder = take_encoder()
     payload.may_attach = may_attach
     payload.layout.format = FORMAT_STRUCTURE
-    encoder.payload = payload
-    encoder.write(data, 0)
+    encoder.payload, encoder.pickles = payload, codec & PICKLES
+    try:
+        encoder.write(data, 0)
+    except TypeError as error:
+        if encoder.steps:
+            locate(error, encoder.steps)
+        raise
     payload.seal(finish_encoding(encoder))
     if payload.attachments is not None:
         payload.layout.flags = FLAG_ATTACHED
     elif payload.has_references and not may_attach:
-        payload.uncopied = encode_structure(data, True)
+        payload.uncopied = encode_structure(data, codec, True)
     return payload
 
 
-cdef Payload encode(data, owner, aio_span* span, Layout* layout, bint may_attach=False):
-    """The payload of `data`, for which `acquire` gave the other arguments."""
+cdef Payload encode(data, owner, aio_span* span, Layout* layout, int codec, bint may_attach=False):
+    """The payload of `data`, for which `acquire_to_send` gave the other arguments."""
     if owner is None:
-        return encode_structure(data, may_attach)
+        return encode_structure(data, codec, may_attach)
     cdef Payload payload = Payload.__new__(Payload)
     cdef bytes meta = b""
     cdef Encoder encoder
@@ -257,5 +320,7 @@ cdef Payload encode(data, owner, aio_span* span, Layout* layout, bint may_attach
                 raise LimitError("the description of this array's dtype passes the limit of 1 MiB")
         else:
             meta = (<char*>cnp.PyArray_DIMS(owner))[:8 * cnp.PyArray_NDIM(owner)]
+        if data is not owner and type(data) is np.matrix:
+            meta += MATRIX_MARK
     payload.seal(meta)
     return payload

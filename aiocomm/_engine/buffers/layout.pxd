@@ -10,6 +10,7 @@ cdef enum:
     FLAG_SCALAR = 2
     FLAG_SWAPPED = 4
     FLAG_ATTACHED = 64
+    FLAG_TENSOR = 128  # it was torch's
 
 cdef struct Layout:
     # What the bytes are, as far as matching a message to a buffer needs to know.

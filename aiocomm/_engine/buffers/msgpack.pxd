@@ -22,13 +22,18 @@ cdef enum:
     PACKED_ARRAY16 = 0xDC
     PACKED_MAP16 = 0xDE
 
-# aiocomm's extensions. Each but the first holds an array of fields, in plain msgpack.
+# aiocomm's extensions. Each but the first and the last holds an array of fields, in plain msgpack.
 cdef enum:
     EXT_TUPLE = 0  # is empty, and as an array's first item makes a tuple of the rest
     EXT_ARRAY = 1
     EXT_SCALAR = 2
     EXT_BYTES = 3
     EXT_REFERENCE = 4
+    EXT_KIND = 5  # is empty, and as an array's first item precedes a kind's name and a state
+
+# A tensor is an EXT_ARRAY whose fields have a 16-bit count, which older peers take for any other.
+cdef enum:
+    EXT_TENSOR = 256 + EXT_ARRAY
 
 cdef enum:
     DEEPEST_NESTING = 256

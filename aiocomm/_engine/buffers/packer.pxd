@@ -23,8 +23,9 @@ cdef class Packer:
     @cython.final
     cdef int write_bytes(self, const aio_span* span) except -1
     cdef inline bint write_scalar(self, item) except -1
+    cdef int write_long_int(self, number) except -1
     cdef int write_plain(self, item) except -1
-    cdef int write_extension(self, uint8_t code, tuple fields) except -1
+    cdef int write_extension(self, int code, tuple fields) except -1
 
 
 cdef object plain_scalar(item)

@@ -73,7 +73,7 @@ cdef class Packer:
         cdef int64_t value = PyLong_AsLongLongAndOverflow(number, &overflow)
         if overflow:
             if overflow < 0 or number > UINT64_MAX:
-                raise TypeError("cannot send an int that needs more than 64 bits; send it as text")
+                return self.write_long_int(number)
             return self.write_head(PACKED_UINT8 + 3, PyLong_AsUnsignedLongLong(number), 8)
         if -32 <= value < 128:
             return self.write_head(<uint8_t>value, 0, 0)
@@ -83,6 +83,9 @@ cdef class Packer:
         return self.write_head(
             (<int>PACKED_UINT8 if value > 0 else <int>PACKED_INT8) + step, value, 1 << step
         )
+
+    cdef int write_long_int(self, number) except -1:
+        raise TypeError("msgpack has no form for an int that needs more than 64 bits")
 
     @cython.final
     cdef int write_str(self, text) except -1:
@@ -135,11 +138,16 @@ cdef class Packer:
             raise TypeError(f"msgpack has no form for a {type(item).__name__}")
         return 0
 
-    cdef int write_extension(self, uint8_t code, tuple fields) except -1:
+    cdef int write_extension(self, int code, tuple fields) except -1:
         cdef size_t start = self.size, size, head_size
         cdef uint8_t head[LONGEST_EXTENSION_HEAD]
         cdef int step = 0
-        self.write_plain(fields)
+        if code == EXT_TENSOR:
+            self.write_head(PACKED_ARRAY16, len(fields), 2)
+        else:
+            self.write_array_head(len(fields))
+        for field in fields:
+            self.write_plain(field)
         size = self.size - start
         # The head depends on the size, so it is written last and then moved to the front.
         while <size_t>1 << step < size:
@@ -148,7 +156,7 @@ cdef class Packer:
             self.write_head(PACKED_FIXEXT1 + step, 0, 0)
         else:
             self.write_size(PACKED_EXT8, 1, size)
-        self.write_head(code, 0, 0)
+        self.write_head(<uint8_t>code, 0, 0)
         head_size = self.size - start - size
         memcpy(head, self.data + start + size, head_size)
         memmove(self.data + start + head_size, self.data + start, size)

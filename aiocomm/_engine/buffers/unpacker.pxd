@@ -6,6 +6,7 @@ cdef class Unpacker:
 
     cdef object unpack(self, bytes packed)
     cdef object extension(self, int code, fields)
+    cdef object instance(self, name, state)
 
     cdef inline const uint8_t* take(self, size_t size) except NULL
     cdef inline uint64_t read_field(self, int width) except? 0xC1

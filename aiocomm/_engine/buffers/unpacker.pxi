@@ -24,6 +24,10 @@ cdef class Unpacker:
         """The value that an extension stands for."""
         raise ValueError(f"unknown extension {code}")
 
+    cdef object instance(self, name, state):
+        """The value that a kind's name and a state stand for."""
+        raise ValueError("an instance where only plain values can be")
+
     # Bounds.
 
     cdef inline const uint8_t* take(self, size_t size) except NULL:
@@ -125,11 +129,16 @@ cdef class Unpacker:
     @cython.final
     cdef object read_array(self, size_t count, int depth):
         cdef size_t index
-        cdef bint is_tuple = (
+        cdef bint is_marked = (
             count > 0 and self.end - self.position >= 3 and self.position[0] == PACKED_EXT8
-            and self.position[1] == 0 and self.position[2] == EXT_TUPLE
+            and self.position[1] == 0
         )
+        cdef bint is_tuple = is_marked and self.position[2] == EXT_TUPLE
         self.claim_items(count, depth)
+        if is_marked and self.position[2] == EXT_KIND and count == 3 and not self.is_in_extension:
+            self.position += 3
+            name = self.read_key(depth)
+            return self.instance(name, self.read(depth))
         if is_tuple:
             self.position += 3
             count -= 1
@@ -161,4 +170,5 @@ cdef class Unpacker:
             raise ValueError("bytes follow an extension's fields")
         self.is_in_extension = False
         self.end = outer_end
-        return self.extension(start[0], fields)
+        cdef bint is_tensor = start[0] == EXT_ARRAY and start[1] == PACKED_ARRAY16
+        return self.extension(<int>EXT_TENSOR if is_tensor else <int>start[0], fields)

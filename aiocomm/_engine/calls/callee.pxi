@@ -237,6 +237,7 @@ cdef class Invocation(Operation):
         try:
             self.send = self.callee.send_reply(answer, self.tag)
         except Exception as error:
+            locate_in_call(error)
             return self.on_reply_failed(error)
         if self.send is None or self.send.state != PENDING:
             return self.on_reply_done()

@@ -102,7 +102,11 @@ cdef class Caller:
         self.last_call += 1
         call.tag = <uint64_t>code_of_name(call.handler_name) << 32 | self.last_call
         message = [call.handler_name, keywords or None, *arguments]
-        call.send = operation_behind(self.sender.send(CONTEXT_CALLS, message, call.tag, LOCAL))
+        try:
+            call.send = operation_behind(self.sender.send(CONTEXT_CALLS, message, call.tag, LOCAL))
+        except TypeError as error:
+            locate_in_call(error)
+            raise
         enter_section()
         try:
             return self.await_reply(call)

@@ -33,16 +33,17 @@ def fold(Reduction reduction not None, Operand target not None, list sources, in
 cdef class Arithmetic:
     """The checked arguments of a reduction, and its result."""
 
-    def __init__(self, x, op):
-        self.prepare(x, op)
+    def __init__(self, x, op, int codec=0):
+        self.prepare(x, op, codec)
 
-    cdef inline int prepare(self, x, op) except -1:
+    cdef inline int prepare(self, x, op, int codec) except -1:
         array = as_array(x)
         if array is None:
             array = np.asarray(x)
             self.gives_python_scalar = cnp.PyArray_NDIM(<cnp.ndarray>array) == 0
         elif array is not x:
             self.gives_scalar = isinstance(x, numpy_scalar)
+            self.gives_tensor = codec & GIVES_TENSORS and is_torch_tensor(x)
         self.array = <cnp.ndarray>array
         self.reduction = find_reduction(<object>cnp.PyArray_DESCR(self.array), op)
         self.source = numbers_in(self.array)
@@ -117,6 +118,8 @@ cdef class Arithmetic:
         if self.out is not None:
             self.target.check_unmoved()
             return self.out
+        if self.gives_tensor:
+            return as_tensor(self.result_array)
         if self.gives_python_scalar:
             return self.result_array.item()
         return self.result_array[()] if self.gives_scalar else self.result_array

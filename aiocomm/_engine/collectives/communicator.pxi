@@ -1,6 +1,12 @@
 # The compiled base of Communicator. Its methods are documented in aiocomm/_fast.pyi.
 
 
+cdef inline bint is_mapping(x) except -1:
+    if cnp.PyArray_CheckExact(x) or is_builtin_value(x):
+        return type(x) is dict
+    return isinstance(x, collections.abc.Mapping)
+
+
 cdef class CommunicatorBase:
     cdef inline bint usable(self) noexcept:
         return self._group is not None and self._engine.on_thread() and not self._group.closed
@@ -45,7 +51,7 @@ cdef class CommunicatorBase:
         if not self.usable():
             return self._detour(self.sendrecv, data, dest, source, tag, out=out)
         if out is not None and dest is not None and source is not None:
-            data = apart_from(data, out)
+            data = apart_from(data, out, self._group.engine.codec)
         return self.renumbered(start_sendrecv(self._group, data, dest, source, tag, out))
 
     def allreduce(self, x, op="sum", *, out=None):
@@ -71,8 +77,10 @@ cdef class CommunicatorBase:
     cdef inline Request combine(self, int kind, x, op, int root, out):
         cdef Group group = self._group
         cdef Arithmetic arithmetic = Arithmetic.__new__(Arithmetic)
+        if is_mapping(x) and (kind == KIND_ALLREDUCE or kind == KIND_REDUCE):
+            return self._reduce_mapping(COLLECTIVES[kind], x, out, op, root)
         try:
-            arithmetic.prepare(x, op)
+            arithmetic.prepare(x, op, group.engine.codec)
             if kind == KIND_REDUCE_SCATTER:
                 arithmetic.aim_at_part(out, group.rank, group.size)
             elif kind != KIND_REDUCE or group.rank == root:
@@ -110,9 +118,14 @@ cdef class CommunicatorBase:
         cdef Group group = self._group
         cdef int root_rank = group.check_rank(root, "root")
         cdef uint64_t limit = group.engine.budget.max_message_bytes
+        cdef int codec = group.engine.codec
         cdef ExchangePlan plan
+        if self._executor.is_one_host or group.size == 1:
+            codec |= TRUSTS_PEER
         try:
-            plan = new_exchange_plan(kind, group.rank, group.size, limit, data, root_rank, out)
+            plan = new_exchange_plan(
+                kind, group.rank, group.size, limit, data, root_rank, out, codec
+            )
         except DeviceArrayError:
             return self._on_device(COLLECTIVES[kind], data, out, None, root_rank)
         return self._executor.start_collective(kind, root_rank, None, plan)

@@ -1,6 +1,6 @@
 @cython.final
 cdef class ExchangePlan:
-    cdef int kind, rank, size, root
+    cdef int kind, rank, size, root, codec
     cdef uint64_t limit
     cdef readonly list payloads
     cdef int first_source, source_count
@@ -15,7 +15,7 @@ cdef class ExchangePlan:
     cdef bint overwrites_in_step  # a payload for another rank lies where that rank's will land
 
     cdef int prepare(self, int kind, int rank, int size, uint64_t limit, data, int root,
-                     out) except -1
+                     out, int codec) except -1
     cdef int check_places_apart(self) except -1
     cdef list wrap_each(self, items)
     cdef list wrap_rows(self, cnp.ndarray table)
@@ -32,4 +32,4 @@ cdef class ExchangePlan:
 
 
 cdef ExchangePlan new_exchange_plan(int kind, int rank, int size, uint64_t limit, data, int root,
-                                    out)
+                                    out, int codec)

@@ -14,23 +14,24 @@ cdef class ExchangePlan:
     Once the sizes are known, each source rank gets a receive buffer, its Landing.
     """
 
-    def __init__(self, str name, int rank, int size, uint64_t limit, data, int root, out):
-        self.prepare(COLLECTIVES.index(name), rank, size, limit, data, root, out)
+    def __init__(self, str name, int rank, int size, uint64_t limit, data, int root, out,
+                 int codec=0):
+        self.prepare(COLLECTIVES.index(name), rank, size, limit, data, root, out, codec)
 
     cdef int prepare(self, int kind, int rank, int size, uint64_t limit, data, int root,
-                     out) except -1:
+                     out, int codec) except -1:
         self.kind, self.rank, self.size, self.limit, self.root = kind, rank, size, limit, root
-        self.source_count = size
+        self.source_count, self.codec = size, codec
         if kind == KIND_BROADCAST or kind == KIND_SCATTER:
             self.first_source, self.source_count = root, 1
         if kind == KIND_BROADCAST:
             if rank == root and (out is None or data is None or data is out):
                 self.own_data = data = out if data is None else data
                 self.source_count, out = 0, None
-            self.payloads = [new_payload(data, limit) if rank == root else None]
+            self.payloads = [new_payload(data, limit, codec) if rank == root else None]
         elif kind == KIND_GATHER:
             self.payloads = [None] * size
-            self.payloads[root] = new_payload(data, limit)
+            self.payloads[root] = new_payload(data, limit, codec)
             if rank != root:
                 self.source_count, out = 0, None
         elif kind == KIND_ALLTOALL or (kind == KIND_SCATTER and rank == root):
@@ -38,7 +39,7 @@ cdef class ExchangePlan:
         elif kind == KIND_SCATTER:
             self.payloads = [None] * size
         else:
-            self.payloads = [new_payload(data, limit)]
+            self.payloads = [new_payload(data, limit, codec)]
         self.out = out
         if out is None:
             return 0
@@ -83,7 +84,9 @@ cdef class ExchangePlan:
                 "numpy.array_split cuts an array into that many"
             )
         rows = self.wrap_rows(<cnp.ndarray>items) if cnp.PyArray_CheckExact(items) else None
-        return rows or [new_payload(items[rank], self.limit) for rank in range(self.size)]
+        return rows or [
+            new_payload(items[rank], self.limit, self.codec) for rank in range(self.size)
+        ]
 
     cdef list wrap_rows(self, cnp.ndarray table):
         """The rows of a plain matrix, without making an array of each. None for any other array."""
@@ -251,7 +254,7 @@ cdef class ExchangePlan:
         return contents.part(carried, contents.nbytes) if carried else contents
 
     cpdef result(self):
-        values = self.landings and [(<Landing>landing).result() for landing in self.landings]
+        values = self.landings and [(<Landing>each).result(self.codec) for each in self.landings]
         if self.buffer is not None:
             self.buffer.check_unmoved()
             return self.out
@@ -265,7 +268,7 @@ cdef class ExchangePlan:
 
 
 cdef inline ExchangePlan new_exchange_plan(int kind, int rank, int size, uint64_t limit, data,
-                                           int root, out):
+                                           int root, out, int codec):
     cdef ExchangePlan plan = ExchangePlan.__new__(ExchangePlan)
-    plan.prepare(kind, rank, size, limit, data, root, out)
+    plan.prepare(kind, rank, size, limit, data, root, out, codec)
     return plan

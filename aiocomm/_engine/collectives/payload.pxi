@@ -49,13 +49,13 @@ cdef CollectivePayload payload_of_bytes(Operand contents, uint16_t format, uint6
     return payload
 
 
-cdef CollectivePayload new_payload(data, uint64_t limit):
+cdef CollectivePayload new_payload(data, uint64_t limit, int codec):
     cdef aio_span span
     cdef Layout layout
-    owner = acquire(data, &span, &layout, False)
+    owner = acquire_to_send(data, &span, &layout, codec)
     if owner is not None and not (span.ndim or layout.flags) and needs_no_meta(owner, &layout):
         return payload_of_bytes(operand_at(owner, span.base, span.nbytes), layout.format, limit)
-    cdef Payload encoded = encode(data, owner, &span, &layout)
+    cdef Payload encoded = encode(data, owner, &span, &layout, codec)
     cdef CollectivePayload payload = payload_of_bytes(
         operand_of_payload(encoded), encoded.layout.format, limit
     )
@@ -109,7 +109,7 @@ cdef class Landing:
             self.late_swap = swap_unit(out.owner.dtype)
         return out.part(offset, self.envelope.body_size)
 
-    cdef object result(self):
+    cdef object result(self, int codec):
         """The data, or None if it went to `out`. Call it once, when nothing more is forwarded."""
         cdef Layout layout = self.envelope.layout
         if self.late_swap:
@@ -117,4 +117,4 @@ cdef class Landing:
             body.swap_in_place(self.late_swap)
         if self.storage is None or layout.format == FORMAT_BYTES:
             return self.storage
-        return decode(layout.format, layout.flags, self.meta, <Block>self.storage)
+        return decode(layout.format, layout.flags, self.meta, <Block>self.storage, codec)

@@ -8,4 +8,4 @@ cdef class SendRecv(Operation):
 
 
 cdef Request start_sendrecv(Group group, data, dest, source, tag, out)
-cdef object apart_from(data, out)
+cdef object apart_from(data, out, int codec)

@@ -129,7 +129,7 @@ cdef inline bint lies_before(cnp.ndarray first, cnp.ndarray second) noexcept:
     return cnp.PyArray_BYTES(first) + bytes_in(first) <= cnp.PyArray_BYTES(second)
 
 
-cdef object apart_from(data, out):
+cdef object apart_from(data, out, int codec):
     """`data`, or a copy if a receive into `out` would overwrite it while it is being sent."""
     cdef aio_span span
     cdef Layout layout
@@ -140,15 +140,15 @@ cdef object apart_from(data, out):
     ):
         return data
     try:
-        owner = acquire(data, &span, &layout, False)
+        owner = acquire_to_send(data, &span, &layout, codec)
         if owner is None:
-            sent = new_payload(data, UINT64_MAX).contents
+            sent = new_payload(data, UINT64_MAX, codec).contents
         else:
             sent = Operand(owner, False)
         if not sent.may_overlap(Operand(out)):
             return data
     except DeviceArrayError:
         return data  # staging makes a copy
-    if owner is None:
-        return copy.deepcopy(data)
+    if owner is None or type(data) is np.matrix or layout.flags & FLAG_TENSOR:
+        return data.detach().clone() if is_torch_tensor(data) else copy.deepcopy(data)
     return owner.copy() if cnp.PyArray_Check(owner) else bytes(owner)

@@ -186,10 +186,13 @@ cdef class Receive(Recipient):
         return 0
 
     cdef object decode(self, InboundMessage message):
+        cdef int codec = self.scheduler.codec
+        if message.inflow.peer.link.takes_attachments:  # so it is shared memory, and the same user
+            codec |= TRUSTS_PEER
         try:
             return decode(
                 message.layout.format, message.layout.flags, message.meta, <Block>message.storage,
-                message.attachments,
+                codec, message.attachments,
             )
         except (NotSupportedError, MemoryError) as error:
             if self.is_last_chance:

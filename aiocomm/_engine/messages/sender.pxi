@@ -48,12 +48,10 @@ cdef class Sender(Outflow):
         cdef aio_span span
         cdef Layout layout
         cdef Payload payload = None
-        if cnp.PyArray_CheckExact(data):
-            owner = acquire_array(<cnp.ndarray>data, &span, &layout)
-        else:
-            owner = acquire(data, &span, &layout, False)
+        cdef int codec = self.peer.scheduler.codec
+        owner = acquire_to_send(data, &span, &layout, codec)
         if owner is None or not needs_no_meta(owner, &layout):
-            payload = encode(data, owner, &span, &layout, self.peer.link.takes_attachments)
+            payload = encode(data, owner, &span, &layout, codec, self.peer.link.takes_attachments)
         enter_section()
         try:
             return new_request(
@@ -86,7 +84,7 @@ cdef class Sender(Outflow):
                 return None
 
         if payload is None:
-            payload = encode(owner, owner, &span, &layout)
+            payload = encode(owner, owner, &span, &layout, 0)
         cdef Send send = new_send(self, context, tag, payload, ack)
         send.allow_pickup(size // 2 < self.expected_in_return)
         if filling is not None:
@@ -115,8 +113,9 @@ cdef class Sender(Outflow):
         cdef uint64_t bits = parse_bits(tag, "tag")
         cdef aio_span span
         cdef Layout layout
-        owner = acquire(data, &span, &layout, False)
-        payload = encode(data, owner, &span, &layout, self.peer.link.takes_attachments)
+        cdef int codec = self.peer.scheduler.codec
+        owner = acquire_to_send(data, &span, &layout, codec)
+        payload = encode(data, owner, &span, &layout, codec, self.peer.link.takes_attachments)
         enter_section()
         try:
             return self.send_whole(new_send(self, context, bits, payload, 0))

@@ -1,6 +1,7 @@
 cdef class LoopBinding:
     cdef readonly object loop, options
     cdef readonly bint forked, has_left_loop
+    cdef readonly int codec
     cdef unsigned long thread
 
     cdef int bind(self, options) except -1

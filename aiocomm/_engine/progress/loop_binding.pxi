@@ -8,6 +8,7 @@ cdef class LoopBinding:
     cdef int bind(self, options) except -1:
         self.loop = asyncio.get_running_loop()
         self.options = options
+        self.codec = codec_of(options)
         self.thread = thread_id()
         return 0
 

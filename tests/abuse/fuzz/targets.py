@@ -14,6 +14,7 @@ import numpy as np
 import aiocomm
 from aiocomm.federated import xgboost_wire
 from aiocomm.testing import ScriptedLink, ScriptedTransport, endpoint_pair
+from tests.datatypes.samples import every_kind
 from tests.engine.test_bad_frames import BROKEN, DATA, MESSAGE, begin, deliver, frame
 
 # Inputs are cut here, and each piece gets its true length, which mutation would seldom keep.
@@ -78,7 +79,7 @@ async def arrays():
 
 def touch(data):
     """Read every byte, so that the sanitizer sees an array that lies outside its message."""
-    if isinstance(data, np.ndarray):
+    if type(data) is np.ndarray and data.dtype.kind != "T":
         assert not data.dtype.hasobject
         assert not data.nbytes or len(data.tobytes()) == data.nbytes
     elif isinstance(data, dict | list | tuple):
@@ -154,7 +155,7 @@ async def array_seeds():
     record = np.dtype([("a", "<i4", (2,)), ("b", [("c", ">f8")])])
     samples = [np.ones((2, 3)), np.float32(1), np.zeros(2, record), np.array(["a"]), b"bytes"]
     async with endpoint_pair(ScriptedTransport()) as (client, server):
-        for sample in [*samples, {"all": tuple(samples), 1: [None, 1.5]}]:
+        for sample in [*samples, {"all": tuple(samples), 1: [None, 1.5]}, *every_kind()]:
             await client.send([sample])
             await server.recv()
         sent = [each for each in ScriptedLink.of(client).frames if each[0] == MESSAGE]

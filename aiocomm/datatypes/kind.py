@@ -1,0 +1,29 @@
+"""What the engine needs to know about a class, to send its instances."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+
+class Kind(NamedTuple):
+    name: str
+    """On the wire. It starts with the name of its family in `registry.py`."""
+    cls: type
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+    has_attributes: bool = False
+    """Whether the state is a dict of the instance's attributes."""
+
+
+class Encoded(NamedTuple):
+    """Travels as the instance that `state` was taken from."""
+
+    kind: Kind
+    state: Any
+
+
+class Joined(NamedTuple):
+    """Bytes-like objects that are sent from where they lie, and arrive as one array of bytes."""
+
+    pieces: Sequence[Any]
