@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Collection
@@ -20,6 +21,9 @@ _ENGINES_OWN = (type(None), bool, int, float, str, bytes, list, tuple, dict, np.
 _SCRIPTS = ("__main__", "__mp_main__")
 _MODEL_SLOTS = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
+MADE_BY_SCRIPT: dict[str, tuple[Any, ...]] = {}
+"""The arguments by name, for `spawn`, whose children import modules but do not run the script."""
+
 
 def register_type(
     cls: _Class,
@@ -30,7 +34,8 @@ def register_type(
 ) -> _Class:
     """Let instances of exactly `cls` be sent, and arrive as that class.
 
-    Call it in the sender and in the receiver. It holds for every worker of the process.
+    Call it in the sender and in the receiver. It holds for every worker of the process. What a
+    script or a notebook registers also holds in the processes that it starts with `spawn`.
 
     Example:
         ```python
@@ -75,7 +80,13 @@ def register_type(
             "pass another as name="
         )
     KIND_OF_NAME[kind.name] = KIND_OF_CLASS[cls] = kind
+    if (frame := inspect.currentframe()) and frame.f_back and _is_script(frame.f_back.f_globals):
+        MADE_BY_SCRIPT[name] = cls, encode, decode
     return cls
+
+
+def _is_script(namespace: dict[str, Any]) -> bool:
+    return namespace.get("__name__") in _SCRIPTS
 
 
 def _is_defined_again(cls: type, earlier: type) -> bool:

@@ -14,6 +14,7 @@ import uvloop
 
 from aiocomm._system.linux import descriptors
 from aiocomm.collectives.startup import init
+from aiocomm.datatypes.registration import MADE_BY_SCRIPT, register_type
 from aiocomm.keywords import WorkerOptions
 from aiocomm.launch.failures import Raised
 
@@ -72,7 +73,7 @@ def write_call(
 ) -> None:
     # A notebook keeps its cells' text here, with no file time, and tracebacks need it.
     cells = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
-    _dump((sys.argv, cells, fn, args, options), call)
+    _dump((sys.argv, cells, MADE_BY_SCRIPT, fn, args, options), call)
 
 
 def main(call_descriptor: int, report_descriptor: int) -> int:
@@ -84,7 +85,10 @@ def main(call_descriptor: int, report_descriptor: int) -> int:
             is_loading = True
             # Open it anew, because the ranks share the position of the inherited descriptor.
             with open(descriptors.path_of(call_descriptor), "rb") as call:
-                sys.argv[:], cells, fn, args, options = pickle.load(call)
+                sys.argv[:], cells, registered, fn, args, options = pickle.load(call)
+            for name, arguments in registered.items():
+                register_type(*arguments, name=name)
+            MADE_BY_SCRIPT.update(registered)  # for its own children
             is_loading = False
             os.close(call_descriptor)
             linecache.cache.update(cells)

@@ -1,5 +1,7 @@
 """A seccomp filter, as a container's profile has, for reading another process's memory."""
 
+import ctypes
+import errno
 import platform
 
 REFUSE, KILL = 0x0005_0001, 0x8000_0000
@@ -17,3 +19,11 @@ assert prctl(38, 1, 0, 0, 0) == prctl(22, 2, struct.pack("HP", 4, ctypes.address
 def filter_reads(verdict):
     """Code for a peer process, after which process_vm_readv gets `verdict` there."""
     return _FILTER.format(call=_READ_CALL, verdict=verdict)
+
+
+def may_read(process):
+    """Whether a read of that process gets as far as finding that address 0 is unmapped."""
+    byte, pair = ctypes.c_char(), ctypes.c_size_t * 2
+    arguments = pair(ctypes.addressof(byte), 1), 1, pair(0, 1), 1, 0
+    ctypes.CDLL(None, use_errno=True).syscall(_READ_CALL, process, *arguments)
+    return ctypes.get_errno() == errno.EFAULT

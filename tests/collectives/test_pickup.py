@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from aiocomm import PeerFailedError
-from tests.collectives.seccomp import REFUSE, filter_reads
+from tests.collectives.seccomp import REFUSE, filter_reads, may_read
 from tests.collectives.worlds import world_with_processes
 from tests.support import turns
 
@@ -36,12 +36,17 @@ while await comm.recv(0, 1):
     await comm.sendrecv(x, 0, 0, out=out)
     await comm.send([picked_up(), bool((out == -x).all())], 0, 1)
 """
-    async with world_with_processes(2, sender(body, count)) as (comm, _):
+    async with world_with_processes(2, sender(body, count)) as (comm, other):
+        if not may_read(other.pid):
+            pytest.skip("the kernel does not let a process read its child here")
         x, picked_up = np.arange(count), 0
-        # A receiver that is late for one gets it through the ring.
+        # A receiver that is held up for a few milliseconds gets that one through the ring.
         while not picked_up:
+            receive = comm.recv_into(out := apart_from_page_start(count), 1)
             await comm.send(True, 1, 1)
-            assert (await comm.sendrecv(-x, 1, 1, out=apart_from_page_start(count)) == x).all()
+            await receive
+            await comm.send(-x, 1)
+            assert (out == x).all()
             picked_up, is_right = await comm.recv(1, 1)
             assert is_right
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -135,3 +137,24 @@ def test_a_name_belongs_to_one_class_unless_that_is_defined_again():
 def test_a_bad_registration_is_refused(arguments, phrase):
     with pytest.raises(TypeError, match=phrase):
         register_type(*arguments)
+
+
+SPAWNING_SCRIPT = """
+import asyncio, dataclasses, fractions, aiocomm
+
+@aiocomm.register_type
+@dataclasses.dataclass
+class Share:
+    size: fractions.Fraction
+
+aiocomm.register_type(fractions.Fraction, str, fractions.Fraction)
+
+async def main(comm):
+    return await comm.broadcast(Share(fractions.Fraction(1, 3)))
+
+assert asyncio.run(aiocomm.spawn(main, 2)) == [Share(fractions.Fraction(1, 3))] * 2
+"""
+
+
+def test_what_a_script_registers_holds_in_the_processes_that_it_spawns():
+    assert subprocess.run([sys.executable, "-c", SPAWNING_SCRIPT], timeout=100).returncode == 0
