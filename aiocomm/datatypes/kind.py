@@ -14,6 +14,9 @@ class Kind(NamedTuple):
     decode: Callable[[Any], Any]
     has_attributes: bool = False
     """Whether the state is a dict of the instance's attributes."""
+    fields: tuple[str, ...] | None = None
+    """If the state is just these attributes, the engine reads and sets them itself, which is
+    quicker. It calls `decode` only with a state that has others."""
 
 
 class Encoded(NamedTuple):

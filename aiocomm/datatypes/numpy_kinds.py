@@ -6,14 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from aiocomm.datatypes.checks import checked_array, checked_dict, listed
 from aiocomm.datatypes.kind import Kind
-
-
-def checked_array(value: Any) -> np.ndarray[Any, Any]:
-    """Constructors would broadcast a scalar, or read a matrix from text."""
-    if not isinstance(value, np.ndarray):
-        raise TypeError(f"a {type(value).__name__} in place of an array")
-    return value
 
 
 def _encode_masked(array: Any) -> tuple[Any, ...]:
@@ -32,6 +26,8 @@ def _decode_masked(state: Any) -> Any:
     data, mask, fill, is_hard = state
     if mask is not None and checked_array(mask).shape != checked_array(data).shape:
         raise ValueError("a mask of another shape than its array's")
+    if not isinstance(fill, np.generic | str | None):
+        raise TypeError("a fill value that is no scalar")
     mask = np.ma.nomask if mask is None else mask
     return np.ma.MaskedArray(checked_array(data), mask, fill_value=fill, hard_mask=bool(is_hard))
 
@@ -44,12 +40,12 @@ def _encode_strings(array: Any) -> tuple[Any, ...]:
 
 def _decode_strings(state: Any) -> Any:
     shape, texts, keywords = state
-    dtype = np.dtypes.StringDType(**keywords)
+    dtype = np.dtypes.StringDType(**checked_dict(keywords))
     # One at a time, since an array among them could stand for far more elements than it holds.
-    array = np.empty(list.__len__(texts), dtype)
+    array = np.empty(len(listed(texts)), dtype)
     for index, text in enumerate(texts):
         array[index] = text if isinstance(text, str) else dtype.na_object
-    return array.reshape(shape)
+    return array.reshape(listed(shape))
 
 
 KINDS = [

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from aiocomm.datatypes.checks import checked_array, listed
 from aiocomm.errors import NotSupportedError
 
 
@@ -44,17 +45,17 @@ def decode_values(state: Any) -> Any:
     """Return a NumPy array or an extension array."""
     match state:
         case np.ndarray():
-            return state
+            return checked_array(state)
         case list():
             return np.fromiter(state, object, len(state))
         case ("categorical", np.ndarray() as codes, pd.Index() as categories, bool(is_ordered)):
-            return pd.Categorical.from_codes(codes, stored(categories), is_ordered)
+            return pd.Categorical.from_codes(checked_array(codes), stored(categories), is_ordered)
         case ("string", str(storage), missing, texts):
             dtype = (
                 pd.StringDtype(storage) if missing is pd.NA else pd.StringDtype(storage, missing)
             )
             if storage == "python":
-                return pd.array(decode_values(list.copy(texts)), dtype)
+                return pd.array(decode_values(list(listed(texts))), dtype)
             return dtype.__from_arrow__(_dense(texts).column(0))
         case ("arrow", table):
             return pd.arrays.ArrowExtensionArray(table.column(0))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from aiocomm.datatypes.checks import checked_array, checked_dict, listed
 from aiocomm.datatypes.kind import Kind
-from aiocomm.datatypes.numpy_kinds import checked_array
 from aiocomm.datatypes.pandas_columns import decode_values, encode_values, spelt_out, stored
 from aiocomm.datatypes.python_kinds import sendable_zone
 
@@ -36,19 +36,23 @@ def _is_one_array(frame: Any) -> bool:
 
 
 def _decode_frame(state: Any) -> Any:
-    values, index = state["values"], state["index"]
-    if not isinstance(index, pd.Index) or not isinstance(state["columns"], pd.Index):
-        raise TypeError("a frame's axes must be indexes")
-    if isinstance(values, np.ndarray) and values.size:
+    values, index, labels = state["values"], _axis(state["index"]), _axis(state["columns"])
+    if isinstance(values, np.ndarray) and checked_array(values).size:
         frame = pd.DataFrame(values.T if state["transposed"] else values, copy=False)
-    elif columns := [_series_of(column) for column in list.copy(values)]:
+    elif columns := [_series_of(column) for column in listed(values)]:
         if len(set(map(len, columns))) > 1:
             raise ValueError("columns of different lengths")
         frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
     else:
         frame = pd.DataFrame(index=index)
-    frame.index, frame.columns, frame.attrs = index, state["columns"], dict.copy(state["attrs"])
+    frame.index, frame.columns, frame.attrs = index, labels, checked_dict(state["attrs"])
     return frame
+
+
+def _axis(index: Any) -> Any:
+    if not isinstance(index, pd.Index):
+        raise TypeError(f"a {type(index).__name__} in place of an index")
+    return index
 
 
 def _series_of(state: Any) -> Any:
@@ -63,8 +67,8 @@ def _encode_series(series: Any) -> dict[str, Any]:
 
 def _decode_series(state: Any) -> Any:
     series = _series_of(state["values"])
-    series.index, series.name = state["index"], state["name"]
-    series.attrs = dict.copy(state["attrs"])
+    series.index, series.name = _axis(state["index"]), state["name"]
+    series.attrs = checked_dict(state["attrs"])
     return series
 
 
@@ -95,8 +99,11 @@ def _encode_levels(index: Any) -> dict[str, Any]:
 
 
 def _decode_levels(state: Any) -> Any:
-    levels, codes = list(map(stored, state["levels"])), list(map(checked_array, state["codes"]))
-    return pd.MultiIndex(levels, codes, names=state["names"])
+    levels, codes = (
+        list(map(stored, listed(state["levels"]))),
+        list(map(checked_array, listed(state["codes"]))),
+    )
+    return pd.MultiIndex(levels, codes, names=listed(state["names"]))
 
 
 def _decode_timestamp(state: Any) -> Any:
@@ -117,7 +124,7 @@ KINDS = [
         "pandas.RangeIndex",
         pd.RangeIndex,
         operator.attrgetter("start", "stop", "step", "name"),
-        lambda state: pd.RangeIndex(*map(operator.index, state[:3]), name=state[3]),
+        lambda state: pd.RangeIndex(*map(operator.index, listed(state)[:3]), name=state[3]),
     ),
     Kind(
         "pandas.Timestamp",

@@ -11,6 +11,7 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
+from aiocomm.datatypes.checks import listed
 from aiocomm.datatypes.kind import Kind
 
 _DATE = ("year", "month", "day")
@@ -23,7 +24,7 @@ def _kind(cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], Any])
 
 
 def _by_arguments(cls: type, *names: str) -> Kind:
-    return _kind(cls, operator.attrgetter(*names), lambda arguments: cls(*arguments))
+    return _kind(cls, operator.attrgetter(*names), lambda arguments: cls(*listed(arguments)))
 
 
 def _by_text(cls: type, encode: Callable[[Any], str] = str) -> Kind:
@@ -35,7 +36,7 @@ def _moment(cls: type, *names: str) -> Kind:
     return _kind(
         cls,
         lambda moment: (*numbers(moment), sendable_zone(moment.tzinfo), moment.fold),
-        lambda state: cls(*state[:-1], fold=state[-1]),
+        lambda state: cls(*listed(state)[:-1], fold=state[-1]),
     )
 
 
@@ -59,8 +60,8 @@ def _bytes_of(number: int) -> bytes:
 
 KINDS = [
     # The engine lists a set's members itself, as it does a mapping's keys.
-    _kind(set, list, set),
-    _kind(frozenset, list, frozenset),
+    _kind(set, list, lambda members: set(listed(members))),
+    _kind(frozenset, list, lambda members: frozenset(listed(members))),
     _kind(int, _bytes_of, lambda data: int.from_bytes(memoryview(data), "little", signed=True)),
     _by_arguments(complex, "real", "imag"),
     _by_arguments(datetime.date, *_DATE),
@@ -70,7 +71,7 @@ KINDS = [
     _kind(
         datetime.timezone,
         operator.methodcaller("__getinitargs__"),
-        lambda arguments: datetime.timezone(*arguments),
+        lambda arguments: datetime.timezone(*listed(arguments)),
     ),
     _by_text(zoneinfo.ZoneInfo, _key_of),
     _by_text(decimal.Decimal),

@@ -12,12 +12,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from aiocomm.datatypes.checks import checked_dict
 from aiocomm.datatypes.kind import Kind
 from aiocomm.datatypes.registry import KIND_OF_CLASS, KIND_OF_NAME, REGISTERED
 
 _Class = TypeVar("_Class", bound=type)
 
-_ENGINES_OWN = (type(None), bool, int, float, str, bytes, list, tuple, dict, np.ndarray)
+_ENGINES_OWN = (
+    type(None),
+    bool,
+    int,
+    float,
+    str,
+    bytes,
+    list,
+    tuple,
+    dict,
+    set,
+    frozenset,
+    np.ndarray,
+)
 _SCRIPTS = ("__main__", "__mp_main__")
 _MODEL_SLOTS = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
@@ -126,39 +140,24 @@ def _by_name(cls: Any) -> Callable[[Any], Any]:
 
 
 def _dataclass_kind(name: str, cls: Any) -> Kind:
-    names = [field.name for field in dataclasses.fields(cls)]
-    fields = frozenset(names)
-    # Slots, properties and other descriptors keep their values elsewhere.
-    lives_in_dict = cls.__dictoffset__ != 0 and not any(
-        hasattr(vars(base).get(field), "__set__") for base in cls.__mro__ for field in names
-    )
-    if issubclass(cls, (*_ENGINES_OWN, set, frozenset)):
+    if issubclass(cls, _ENGINES_OWN):
         raise TypeError(f"{cls.__name__} holds more than its fields, so it needs encode and decode")
+    fields = tuple(field.name for field in dataclasses.fields(cls))
 
     def encode(instance: Any) -> dict[str, Any]:
-        if lives_in_dict and (state := instance.__dict__).keys() == fields:
-            return state  # type: ignore[no-any-return]
-        return {field: getattr(instance, field) for field in names}
+        return {field: getattr(instance, field) for field in fields}
 
-    def decode(state: Any) -> Any:
-        if state.keys() != fields:
-            raise _other_fields(cls, names, state)
-        instance = cls.__new__(cls)
-        if lives_in_dict:
-            instance.__dict__.update(state)
-        else:
-            for field, value in state.items():
-                object.__setattr__(instance, field, value)
-        return instance
+    def refuse(state: Any) -> Any:
+        raise _other_fields(cls, fields, checked_dict(state))
 
-    return Kind(name, cls, encode, decode, has_attributes=True)
+    return Kind(name, cls, encode, refuse, has_attributes=True, fields=fields)
 
 
 def _named_tuple_kind(name: str, cls: Any) -> Kind:
     fields = frozenset(cls._fields)
 
     def decode(state: Any) -> Any:
-        if state.keys() != fields:
+        if checked_dict(state).keys() != fields:
             raise _other_fields(cls, fields, state)
         return cls._make(map(state.get, cls._fields))
 
@@ -174,7 +173,7 @@ def _model_kind(name: str, cls: Any) -> Kind:
         }
 
     def decode(state: Any) -> Any:
-        slots = {slot: state.pop(slot) for slot in _MODEL_SLOTS}
+        slots = {slot: checked_dict(state).pop(slot) for slot in _MODEL_SLOTS}
         if state.keys() != cls.model_fields.keys():
             raise _other_fields(cls, cls.model_fields, state)
         model = cls.__new__(cls)

@@ -7,8 +7,8 @@ from typing import Any
 
 import scipy.sparse
 
+from aiocomm.datatypes.checks import checked_array, listed
 from aiocomm.datatypes.kind import Kind
-from aiocomm.datatypes.numpy_kinds import checked_array
 
 _COMPRESSED = ("csr", "csc", "bsr")
 # These keep Python objects, and travel in a format whose size is like theirs.
@@ -25,13 +25,13 @@ def _encode(matrix: Any) -> tuple[Any, ...]:
 
 
 def _decode(wanted: str, flavour: str, state: Any) -> Any:
-    shape, *arrays = state
+    shape, *arrays = listed(state)
     data, *indices = map(checked_array, arrays)
     sent = _STAND_INS.get(wanted, wanted)
     arguments = (data, tuple(indices)) if sent == "coo" else (data, *indices)
     if len(arguments) != (3 if sent in _COMPRESSED else 2):
         raise ValueError("a sparse matrix with the wrong number of arrays")
-    matrix = getattr(scipy.sparse, f"{sent}_{flavour}")(arguments, shape=tuple(shape))
+    matrix = getattr(scipy.sparse, f"{sent}_{flavour}")(arguments, shape=tuple(listed(shape)))
     if sent in _COMPRESSED:
         # SciPy's compiled code trusts the indices, and its own check skips an empty matrix's.
         matrix.check_format(full_check=True)

@@ -180,6 +180,10 @@ ONE = np.array([0])
     [
         ("os.system", "true"),
         ("python.int", 10**9),
+        *((name, HUGE) for name in ("python.set", "python.date", "class.Batch", "class.Point")),
+        ("python.frozenset", np.empty((10**15, 0))),
+        ("numpy.masked", (ONE, None, HUGE, False)),
+        ("pandas.Index", {"values": np.empty(10**10, "V0"), "name": None, "freq": None}),
         ("python.ZoneInfo", "../../../etc/passwd"),
         ("numpy.matrix", "1 2; 3 4"),
         ("numpy.strings", ((10**12,), ["a"], {})),

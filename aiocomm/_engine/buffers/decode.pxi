@@ -31,12 +31,25 @@ cdef class Decoder(Unpacker):
     cdef object instance(self, name, state):
         kind = kind_of_name.get(name) if type(name) is str else None
         if kind is not None:
-            return kind.decode(state)
+            fields = kind.fields
+            return kind.decode(state) if fields is None else with_fields(kind, fields, state)
         if type(name) is not str or name != PICKLED.name:
             return kind_named(name).decode(state)
         if not (self.codec & PICKLES and self.codec & TRUSTS_PEER):
             raise refusal_to_unpickle(self.codec & PICKLES)
         return PICKLED.decode(state)
+
+
+cdef object with_fields(kind, tuple fields, state):
+    if type(state) is not dict or len(<dict>state) != len(fields):
+        return kind.decode(state)
+    cls = kind.cls
+    instance = cls.__new__(cls)
+    for field in fields:
+        if field not in <dict>state:
+            return kind.decode(state)
+        PyObject_GenericSetAttr(instance, field, (<dict>state)[field])  # even if it is frozen
+    return instance
 
 
 cdef inline object dtype_described_by(description):

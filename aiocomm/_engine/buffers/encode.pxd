@@ -34,6 +34,8 @@ cdef class Encoder(Packer):
     cdef int write_or_pickle(self, item, int depth) except -1
     cdef int write_other(self, item, int depth) except -1
     cdef int write_instance(self, kind, item, int depth) except -1
+    cdef inline int write_kind(self, kind) except -1
+    cdef int write_fields(self, kind, tuple fields, item, int depth) except -1
     cdef int write_state(self, kind, state, int depth) except -1
     cdef int write_list(self, list items, int depth) except -1
     cdef int write_tuple(self, tuple items, int depth) except -1

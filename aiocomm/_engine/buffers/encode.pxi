@@ -115,15 +115,35 @@ cdef class Encoder(Packer):
         raise unsendable(item)
 
     cdef int write_instance(self, kind, item, int depth) except -1:
+        cdef tuple fields = kind.fields
+        if fields is not None:
+            return self.write_fields(kind, fields, item, deeper(depth))
         state = kind.encode(item)
-        if kind.decode is set or kind.decode is frozenset:
+        if kind.cls is set or kind.cls is frozenset:
             state = [plain_key(member, depth) for member in state]
         return self.write_state(kind, state, depth)
 
-    cdef int write_state(self, kind, state, int depth) except -1:
+    cdef inline int write_kind(self, kind) except -1:
         self.write_array_head(3)
         self.write_head(PACKED_EXT8, EXT_KIND, 2)  # a size of 0, and then the code
-        self.write_str(kind.name)
+        return self.write_str(kind.name)
+
+    cdef int write_fields(self, kind, tuple fields, item, int depth) except -1:
+        field = None
+        self.write_kind(kind)
+        self.write_map_head(len(fields))
+        try:
+            for field in fields:
+                self.write_str(field)
+                self.write(getattr(item, field), depth)
+        except TypeError:
+            self.note_step(field)
+            self.note_step(kind)
+            raise
+        return 0
+
+    cdef int write_state(self, kind, state, int depth) except -1:
+        self.write_kind(kind)
         try:
             return self.write(state, depth)
         except TypeError:
