@@ -41,6 +41,7 @@ cdef class RingLink(Link):
 
     cdef int start_pickup_timer(self) except -1
     cdef int on_pickup_frame(self, Header* header, const char* payload) except -1
+
     @cython.final
     cdef inline bint has_pickup_due(self) noexcept
     cdef bint pick_up(self) except -1
