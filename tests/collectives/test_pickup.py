@@ -23,10 +23,9 @@ def sender(body, count=COUNT):
     return {1: SENDER.format(count=count) + body}
 
 
-def apart_from_page_start(count):
-    """An array that never lies just past a source within its page, where no pickup is made."""
-    memory = np.zeros(count + 512, int)
-    return memory[(2056 - memory.ctypes.data) % 4096 // 8 :][:count]
+def shifted_buffer(count, attempt):
+    """No pickup is made into a buffer that lies just past its source within a page."""
+    return np.zeros(count + 64, int)[attempt % 4 * 16 :][:count]
 
 
 @pytest.mark.parametrize("count", [COUNT, 1_300_003])
@@ -39,16 +38,19 @@ while await comm.recv(0, 1):
     async with world_with_processes(2, sender(body, count)) as (comm, other):
         if not may_read(other.pid):
             pytest.skip("the kernel does not let a process read its child here")
-        x, picked_up = np.arange(count), 0
+        x = np.arange(count)
         # A receiver that is held up for a few milliseconds gets that one through the ring.
-        while not picked_up:
-            receive = comm.recv_into(out := apart_from_page_start(count), 1)
+        for attempt in range(500):
+            receive = comm.recv_into(out := shifted_buffer(count, attempt), 1)
             await comm.send(True, 1, 1)
             await receive
             await comm.send(-x, 1)
             assert (out == x).all()
             picked_up, is_right = await comm.recv(1, 1)
             assert is_right
+            if picked_up:
+                break
+        assert picked_up
 
 
 async def test_exchanges_of_every_kind_and_layout_arrive_whole():
@@ -117,7 +119,7 @@ await asyncio.to_thread(input)
 """
     async with world_with_processes(2, sender(body)) as (comm, _):
         for number in range(60):
-            receive = comm.recv_into(buffer := apart_from_page_start(COUNT), 1)
+            receive = comm.recv_into(buffer := shifted_buffer(COUNT, number), 1)
             await comm.send(None, 1, 1)
             if (await receive).nbytes:
                 assert (buffer == number).all()
