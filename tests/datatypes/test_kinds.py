@@ -190,6 +190,7 @@ ONE = np.array([0])
         ("scipy.csr_array", ((1, 1), np.ones(1), ONE + 99, np.array([0, 1]))),
         ("scipy.csr_array", ((2, 1), np.ones(0), ONE[:0], np.array([0, 10**6, 0]))),
         ("scipy.lil_array", ((10**12, 1), np.ones(1), ONE, ONE)),
+        ("pyarrow.Table", b"\xff\xff\xff\xff\x08\0\0\0 garbage"),
         ("pyarrow.Table", arrow_stream(pa.table({"a": np.zeros(10**6)}), compression="zstd")),
         ("pandas.DataFrame", {"index": HUGE, "columns": HUGE[:1], "values": [ONE], "attrs": {}}),
         ("pandas.MultiIndex", {"levels": [HUGE], "codes": [ONE], "names": [None]}),

@@ -30,14 +30,23 @@ cdef class Decoder(Unpacker):
 
     cdef object instance(self, name, state):
         kind = kind_of_name.get(name) if type(name) is str else None
-        if kind is not None:
-            fields = kind.fields
+        if kind is None:
+            kind = self.rare_kind(name)
+        fields = kind.fields
+        try:
             return kind.decode(state) if fields is None else with_fields(kind, fields, state)
+        except NotSupportedError:
+            raise
+        except (OSError, MemoryError) as error:
+            # The state is to blame, as when Arrow cannot read it, so trying again would not help.
+            raise ValueError(f"{type(error).__name__}: {error}") from error
+
+    cdef object rare_kind(self, name):
         if type(name) is not str or name != PICKLED.name:
-            return kind_named(name).decode(state)
+            return kind_named(name)
         if not (self.codec & PICKLES and self.codec & TRUSTS_PEER):
             raise refusal_to_unpickle(self.codec & PICKLES)
-        return PICKLED.decode(state)
+        return PICKLED
 
 
 cdef object with_fields(kind, tuple fields, state):
