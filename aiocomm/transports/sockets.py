@@ -6,6 +6,7 @@ Do not use `asyncio.timeout` or `current_task` here: they bind to whichever task
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import ipaddress
 import os
@@ -56,8 +57,17 @@ async def resolve(host: str, port: int) -> list[Target]:
         return _targets(await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))
 
 
+def _socket_for(target: Target) -> socket.socket:
+    sock = new_socket(target.family)
+    # Before there is a connection, since one that has begun with BBR stays paced.
+    if is_loopback(target.address[0]):
+        with contextlib.suppress(OSError):  # A sandbox may have no choice of algorithms.
+            socket_calls.send_unpaced(sock)
+    return sock
+
+
 def bind(target: Target) -> socket.socket:
-    listener = new_socket(target.family)
+    listener = _socket_for(target)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if target.family == socket.AF_INET6:
@@ -130,7 +140,7 @@ async def receive(sock: socket.socket, size: int, flags: int = 0) -> bytes:
 
 
 async def connect(target: Target, timeout: float | None = None) -> socket.socket:
-    sock = new_socket(target.family)
+    sock = _socket_for(target)
     try:
         code = sock.connect_ex(target.address)
         if code == errno.EINPROGRESS:
