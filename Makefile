@@ -34,7 +34,8 @@ BINARY_IS_MISSING := $(foreach source,$(filter %.pyx,$(CYTHON_SOURCES)), \
 	$(if $(wildcard $(basename $(source)).*.so),,always))
 INSTRUMENTED := .ci/instrumented $(abspath $(BIN))/python
 
-ENGINE_TESTS := $(addprefix tests/,engine core collectives sharing transports security/test_tls_link.py)
+ENGINE_TESTS := $(addprefix tests/,engine core collectives sharing streams transports \
+	security/test_tls_link.py)
 NEWEST_TESTS := $(ENGINE_TESTS) $(addprefix tests/,cli dask_comm datatypes federated launch paramserver \
 	torch_backend test_linux.py test_windows_text.py)
 LOWEST_TESTS := $(addprefix tests/,cli collectives/test_communicator.py core/test_endings.py \
@@ -44,7 +45,8 @@ LOWEST_TESTS := $(addprefix tests/,cli collectives/test_communicator.py core/tes
 	sharing/test_shared_arrays.py torch_backend/test_calls.py test_linux.py test_windows_text.py)
 INTERRUPTED_TESTS := $(addprefix tests/,engine/test_cancellation.py engine/test_messages.py \
 	collectives/test_communicator.py core/test_endings.py security/test_tls_link.py \
-	sharing/test_calls.py sharing/test_remote_memory.py)
+	sharing/test_calls.py sharing/test_remote_memory.py streams/test_endings.py \
+	streams/test_uploads.py)
 # It is plain Python, in which a sanitizer would take many minutes to find nothing.
 NO_SIMULATION := --ignore tests/collectives/test_simulated.py
 EXTRAS := --extra dask --extra torch --extra xgboost
@@ -53,7 +55,8 @@ XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
 # Optimising takes most of a build's time, and is done only for the engine in $(VENV).
 UNOPTIMISED := ENGINE_CFLAGS=-O0
 SUITES := bench-core bench-sweep bench-model_check bench-steady_server bench-long_link \
-	bench-datatypes bench-federated bench-paramserver bench-torch_backend bench-dask_transfer bench-growth
+	bench-datatypes bench-streams bench-federated bench-paramserver bench-torch_backend \
+	bench-dask_transfer bench-growth
 
 # $(call build_requirements,PYTHON) prints them, one on each line.
 build_requirements = $1 -c 'import sys, tomllib; \

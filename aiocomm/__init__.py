@@ -1,6 +1,6 @@
 """Awaitable messages and collectives for asyncio, at MPI's speed."""
 
-from aiocomm._fast import Request
+from aiocomm._fast import Request, Stream, Subscription, Topic
 from aiocomm.address import Address
 from aiocomm.collectives.communicator import Communicator
 from aiocomm.collectives.rendezvous.hosting import unique_id
@@ -58,6 +58,9 @@ __all__ = [
     "Request",
     "StateError",
     "Status",
+    "Stream",
+    "Subscription",
+    "Topic",
     "TruncatedError",
     "Worker",
     "WouldBlockError",

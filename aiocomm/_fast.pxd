@@ -38,7 +38,7 @@ from aiocomm._kernels.atomic cimport (
 from aiocomm._kernels.copy cimport bulk_copy_kernel, copy_function
 from aiocomm._kernels.reduce cimport Reduction, find_reduction
 from aiocomm._system.cpython.awaiting cimport (
-    accept_yielded, aio_install_await, aio_is_awaitable, aio_is_task_wakeup,
+    accept_yielded, aio_install_await, aio_is_async_iterable, aio_is_awaitable, aio_is_task_wakeup,
 )
 from aiocomm._system.cpython.objects cimport (
     PyDict_GET_SIZE, ascii_of, deque_length, fill_new_sequence, is_unheld, new_record,
@@ -54,7 +54,8 @@ from aiocomm._system.linux.doorbell cimport clear_doorbell, ring_doorbell
 from aiocomm._system.linux.pages cimport advise_huge_pages, discard_pages, map_pages, unmap_pages
 from aiocomm._system.linux.process_memory cimport read_marked_memory, read_process_memory
 from aiocomm._system.linux.socket_io cimport (
-    has_unacknowledged_bytes, socket_receive, socket_send, socket_send_parts, socket_shut_down,
+    has_unacknowledged_bytes, socket_cork, socket_receive, socket_send, socket_send_parts,
+    socket_shut_down,
 )
 
 include "_engine/base/units.pxd"
@@ -107,8 +108,20 @@ include "_engine/messages/flush.pxd"
 include "_engine/messages/send.pxd"
 include "_engine/messages/sender.pxd"
 
+include "_engine/streams/pace.pxd"
+include "_engine/streams/item.pxd"
+include "_engine/streams/inlet.pxd"
+include "_engine/streams/reader.pxd"
+include "_engine/streams/outlet.pxd"
+include "_engine/streams/pouring.pxd"
+include "_engine/streams/subscriber.pxd"
+include "_engine/streams/topic.pxd"
+include "_engine/streams/table.pxd"
+
 include "_engine/calls/caller.pxd"
+include "_engine/calls/terms.pxd"
 include "_engine/calls/callee.pxd"
+include "_engine/calls/streaming_caller.pxd"
 
 include "_engine/memory/atomic.pxd"
 include "_engine/memory/region.pxd"

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable,
 from types import GenericAlias, TracebackType
 from typing import (
     Any,
+    Generic,
     Literal,
     NoReturn,
     Protocol,
@@ -86,7 +87,7 @@ class HandlerRunner(Protocol):
     """Gives a task to the awaitable that a call's handler has returned."""
 
     def __call__(
-        self, work: Awaitable[_T], context: contextvars.Context, /
+        self, work: Awaitable[_T], context: contextvars.Context = ..., /
     ) -> asyncio.Task[_T]: ...
 
 @type_check_only
@@ -694,6 +695,7 @@ class EndpointBase(ReceiveBase):
     def _counters(self) -> dict[str, int]: ...
     def _learn_message_limit(self, limit: int) -> None: ...
     def _learn_that_peer_picks_up(self) -> None: ...
+    def _learn_whether_peer_streams(self, peer_has_streams: bool) -> None: ...
     def _open_window(self) -> tuple[int, int, int]: ...
     def _accept_credit(self, credit: int, messages: int, standing: int) -> None: ...
     def _attach(self, link: Link) -> None: ...
@@ -801,7 +803,9 @@ class EndpointBase(ReceiveBase):
 
         Args:
             name: The name under which the handler is registered.
-            *args: The handler's positional arguments, which may be anything that `send` takes.
+            *args: The handler's positional arguments, which may be anything that `send` takes. One
+                argument may be an async iterable, whose items the handler reads as a `Stream`. If
+                the iterable raises, the handler is cancelled and the await raises that exception.
             **kwargs: The handler's keyword arguments, likewise.
 
         Returns:
@@ -810,7 +814,8 @@ class EndpointBase(ReceiveBase):
         Raises:
             TypeError: `name` is not a `str`, or an argument cannot be sent.
             LimitError: The arguments are larger than `max_message_bytes`, or are nested too deeply.
-            NotSupportedError: This worker or its peer lacks the capability `"messages"`.
+            NotSupportedError: This worker or its peer lacks the capability `"messages"`. Or an
+                argument is an async iterable, and the peer's release has no streams.
             StateError: The call came from a thread or a forked process that may not use the worker.
             RemoteError: At the await, if the handler raised, no handler has this name, or the
                 result cannot be sent. Its `type_name` and `traceback` describe the peer's
@@ -823,6 +828,63 @@ class EndpointBase(ReceiveBase):
             The handler is cancelled, or never starts, and the caller does not wait for that. A
             handler that is a plain function finishes if it has started. Releasing or dropping the
             request does not cancel the handler.
+        """
+
+    def stream(self, name: str, /, *args: object, **kwargs: object) -> Stream[Any]:
+        """Run a handler that is a generator, and read what it yields.
+
+        The call starts at once. The generator runs ahead of the reader only as far as this stream's
+        window allows. Leave the arguments alone until the first item or the end has come.
+
+        ```py
+        async with ep.stream("generate", prompt) as tokens:
+            async for token in tokens:
+                print(token)
+        ```
+
+        Args:
+            name: The name under which the handler is registered.
+            *args: The handler's positional arguments, as for `call`. One may be an async iterable.
+            **kwargs: The handler's keyword arguments, likewise.
+
+        Returns:
+            An async iterator of the items, which raises whatever goes wrong after this call.
+            Leaving its `async with` or dropping it closes the generator.
+
+        Raises:
+            TypeError: `name` is not a `str`, or an argument cannot be sent.
+            LimitError: The arguments are larger than `max_message_bytes`, or are nested too deeply.
+            NotSupportedError: This worker or its peer lacks the capability `"messages"`, or the
+                peer's release has no streams.
+            StateError: The call came from a thread or a forked process that may not use the worker.
+            EndpointClosedError: You have closed the endpoint.
+        """
+
+    def subscribe(self, name: str, when_slow: str = "wait") -> Subscription[Any]:
+        """Receive the items of a topic that the peer has opened with `Worker.topic`.
+
+        ```py
+        async with ep.subscribe("weights", when_slow="skip") as updates:
+            async for weights in updates:
+                model.load(weights)
+        ```
+
+        Args:
+            name: The topic's name.
+            when_slow: What happens when this subscriber falls behind. `"wait"` holds the publisher
+                back, and loses nothing. `"skip"` drops the oldest items, and keeps the newest.
+
+        Returns:
+            An async iterator of the items. Once its `async with` has entered, no later item is
+            missed. Leaving that block or dropping the iterator ends the subscription.
+
+        Raises:
+            TypeError: `name` is not a `str`.
+            ValueError: `when_slow` is neither `"wait"` nor `"skip"`.
+            NotSupportedError: This worker or its peer lacks the capability `"messages"`, or the
+                peer's release has no topics.
+            StateError: The call came from a thread or a forked process that may not use the worker.
+            EndpointClosedError: You have closed the endpoint.
         """
 
     def put(self, data: _Buffer | np.generic, key: _Key, offset: int = 0) -> Request[None]:
@@ -999,6 +1061,108 @@ def retire_context(
     context: Context, error: BaseException, endpoints: Iterable[EndpointBase]
 ) -> None: ...
 
+# Streams and topics
+
+@disjoint_base
+class Stream(Generic[_T_co]):
+    """The items of `Endpoint.stream`, or those of a call's async iterable at its handler.
+
+    It is an async iterator and an async context manager. Items come in order, and each is in the
+    form in which `recv` would give it. Leaving the `async with` block, calling `aclose` and
+    dropping the last reference to the stream all close it.
+    """
+
+    def __class_getitem__(cls, item: Any, /) -> GenericAlias: ...
+    def __aiter__(self) -> Self: ...
+    def __anext__(self) -> Request[_T_co]:
+        """Take the next item. An error comes after the items that had arrived before it.
+
+        Returns:
+            A request that gives the item.
+
+        Raises:
+            StopAsyncIteration: At the await, if there are no more items or the stream is closed.
+            RemoteError: At the await, if the handler raised, yielded what cannot be sent or is no
+                generator, or if no handler or topic has this name.
+            EndpointClosedError: At the await, if one side closed the endpoint before the end.
+            PeerFailedError: At the await, if the peer has died, has aborted or cannot be reached.
+            StateError: At the await, in a handler, if the call has ended.
+
+        Cancellation:
+            No item is lost. The next `anext` gets it.
+        """
+
+    async def aclose(self) -> None:
+        """Drop the items that are under way, and cancel the generator or the subscription.
+
+        It does not wait for the peer. Closing twice is harmless.
+
+        Cancellation:
+            It never suspends, so it either has not begun or has finished.
+        """
+
+    async def __aenter__(self) -> Self: ...
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None: ...
+
+@final
+class Subscription(Stream[_T_co]):
+    """The items of a topic, from `Endpoint.subscribe`. It ends when the topic is closed.
+
+    Entering its `async with` waits until the publisher knows of it. If the publisher has no such
+    topic, that raises a `RemoteError` whose `type_name` is `"LookupError"`.
+    """
+
+    @property
+    def skipped(self) -> int:
+        """How many items have been dropped for it. It includes all before the last one read."""
+
+    async def __aenter__(self) -> Self: ...
+
+@final
+class Topic:
+    """Sends each item that is published to all its subscribers. Get one from `Worker.topic`."""
+
+    @property
+    def name(self) -> str:
+        """The name by which peers subscribe."""
+
+    @property
+    def subscribers(self) -> int:
+        """How many subscriptions it has now."""
+
+    def publish(self, data: object) -> Request[None]:
+        """Send an item to every subscriber.
+
+        Items are published in the order of the calls. An item waits until every subscriber whose
+        `when_slow` is `"wait"` has room for it. Leave its arrays alone until the await has ended.
+        Changing them after that shows at no subscriber.
+
+        Args:
+            data: Anything that `send` takes. Arrays are copied even if they are `by_reference`.
+
+        Returns:
+            A request that gives None. What becomes of a subscriber never fails it.
+
+        Raises:
+            TypeError: `data` holds something that cannot be sent.
+            LimitError: The item is larger than `max_message_bytes`, or is nested too deeply.
+            StateError: The topic or its worker is closed, or the worker has not started. Or the
+                call came from a thread or a forked process that may not use the worker.
+
+        Cancellation:
+            A cancelled item goes to every subscriber or to none. If `Request.cancel` returned True,
+            it goes to none.
+        """
+
+    def close(self) -> None:
+        """Take no more items or subscribers, and free the name.
+
+        Subscribers get the items that were published, and then their iteration ends. Closing twice
+        is harmless.
+        """
+
 # Calls and remote memory
 
 UNKNOWN_KEY: str
@@ -1013,7 +1177,11 @@ class Handler:
 @final
 class Dispatcher:
     run_async: HandlerRunner
+    run_subscription: HandlerRunner
+    run_upload: HandlerRunner
     def register(self, handler: Handler) -> None: ...
+    def open_topic(self, name: str, retains: bool, max_item_bytes: int) -> Topic: ...
+    def close_topics(self) -> None: ...
     def refuse_new_calls(self) -> None: ...
     def clear(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The tasks that run users' handlers, both of endpoints and of calls."""
+"""The tasks that a worker starts: for handlers, subscriptions and the iterables of calls."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _T = TypeVar("_T")
 
 
 class HandlerTasks:
-    """Keeps track of a worker's handlers, so that closing the worker can wait for them."""
+    """Keeps track of one kind of task, so that closing the worker can wait for them."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -24,21 +24,19 @@ class HandlerTasks:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def finish(self, timeout: float | None, grace: float | None) -> None:
-        """Wait for the handlers, then cancel the rest and give them `grace` seconds to unwind."""
-        if others := self._others():
+    async def wait(self, timeout: float | None) -> None:
+        """Wait until the tasks have ended, or for `timeout` seconds."""
+        if others := self.others():
             await asyncio.wait(others, timeout=timeout)
-        if others := self.cancel():
-            await asyncio.wait(others, timeout=grace)
 
     def cancel(self) -> set[asyncio.Task[Any]]:
         """Cancel every handler but the calling one, and return the tasks that were cancelled."""
-        return {task for task in self._others() if task.cancel()}
+        return {task for task in self.others() if task.cancel()}
 
     def includes_current_task(self) -> bool:
         return asyncio.current_task() in self._tasks
 
-    def _others(self) -> set[asyncio.Task[Any]]:
+    def others(self) -> set[asyncio.Task[Any]]:
         # A handler may be the one that closes the worker, and must not wait for itself.
         return {task for task in self._tasks if task is not asyncio.current_task()}
 

@@ -117,6 +117,7 @@ def introduce(worker: ConfiguredWorker) -> dict[str, object]:
         "max_message_bytes": worker._engine.budget.max_message_bytes,
         "process": _process_mark(),
         "pickup": True,
+        "streams": True,
     }
     if worker.host_id:
         fields["host_id"] = worker.host_id
@@ -148,6 +149,7 @@ def read_introduction(endpoint: Connection, link: HandshakeLink, introduction: F
     endpoint._learn_message_limit(introduction.required("max_message_bytes", int))
     if introduction.optional("pickup", bool):
         endpoint._learn_that_peer_picks_up()
+    endpoint._learn_whether_peer_streams(bool(introduction.optional("streams", bool)))
     return Agreement(
         min(segment_size, endpoint._worker._options.segment_size),
         introduction.optional("process", bytes) == _process_mark(),

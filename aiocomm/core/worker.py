@@ -18,7 +18,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Unpack
 
-from aiocomm._fast import Handler, critical
+from aiocomm._fast import Handler, Topic, critical
 from aiocomm.address import Address, AddressLike, split_host_port
 from aiocomm.config import Options
 from aiocomm.core.connection import Connection
@@ -273,13 +273,14 @@ class Worker(WorkerLifecycle[Endpoint]):
     def register(
         self, name: str, handler: Callable[..., object], concurrency: int | None = None
     ) -> None:
-        """Answer peers' `call(name, ...)` with `handler`, whether or not they were accepted.
+        """Answer peers' `call` or `stream` with `handler`, whether or not they were accepted.
 
         Args:
             name: The name that callers use. It can be registered only once.
             handler: Gets the call's arguments, and returns any sendable data. A `def` runs on the
                 loop and blocks it meanwhile. An `async def` gets a task. The caller gets an
-                exception as `RemoteError`.
+                exception as `RemoteError`. A generator, async or plain, answers `stream`. An
+                argument that was an async iterable at the caller is a `Stream` here.
             concurrency: The most calls to this handler that may be under way, or None for no
                 bound. Further calls stay unread, which in the end makes their callers wait.
 
@@ -299,6 +300,31 @@ class Worker(WorkerLifecycle[Endpoint]):
             raise ValueError(f"the name {name!r} is reserved")
         self._check_capable("messages")
         self._engine.dispatcher.register(Handler(str(name), handler, concurrency))
+
+    def topic(self, name: str, retain: bool = False) -> Topic:
+        """Open a topic, to which peers can `subscribe` whether or not they were accepted.
+
+        Args:
+            name: The name that subscribers use. It is taken until the topic is closed, and has
+                nothing to do with the names of handlers.
+            retain: Whether a new subscriber first gets the last item that was published.
+
+        Returns:
+            The topic. It stays open until it or the worker is closed.
+
+        Raises:
+            TypeError: `name` is not a `str`.
+            ValueError: A topic with this name is open.
+            NotSupportedError: The worker lacks the capability `"messages"`.
+            StateError: The worker is closed.
+        """
+        if self._engine.loop is not None and not self._engine.is_on_thread():
+            return self._engine.call_on_thread(self.topic, (name, retain))
+        if not isinstance(name, str):
+            raise TypeError(f"a topic's name is a str, not a {type(name).__name__}")
+        self._check_capable("messages")
+        limit = self._options.max_message_bytes
+        return self._engine.dispatcher.open_topic(str(name), bool(retain), limit)
 
     def expose(self, array: object, writable: bool = True) -> Region:
         """Let peers read `array`, and perhaps write to it, with `get`, `put` and `atomic`.

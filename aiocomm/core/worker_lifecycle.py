@@ -27,6 +27,7 @@ from aiocomm.transports.heap import heap
 _EndpointT = TypeVar("_EndpointT", bound=Connection)
 
 _HANDLERS_SHARE_OF_CLOSE = 0.8
+_SHARE_BEFORE_ENDPOINTS = 0.9
 _ABORT_GRACE_SECONDS = 1.0
 _MOST_LEAK_WARNINGS = 100
 
@@ -43,8 +44,12 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
         self._discards = Discards(self._engine)
         self._accept_queue: AcceptQueue[_EndpointT] = AcceptQueue()
         self._handler_tasks = HandlerTasks()
+        self._subscription_tasks = HandlerTasks()
+        self._upload_tasks = HandlerTasks()
         self._regions = Regions(self._uid, self._engine)
         self._engine.dispatcher.run_async = self._handler_tasks.run
+        self._engine.dispatcher.run_subscription = self._subscription_tasks.run
+        self._engine.dispatcher.run_upload = self._upload_tasks.run
         self._listener: Listener[_EndpointT] | None = None
         self._is_closing = False
         self._closed = Event()
@@ -95,7 +100,8 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
     async def close(self) -> None:
         """Stop listening, let handlers finish and close every endpoint, within `close_timeout`.
 
-        Handlers get 80% of that time and are then cancelled. Discards that are still open are
+        Handlers get 80% of that time and are then cancelled. Topics are closed after that, and
+        their subscribers have until 90% to take the last items. Discards that are still open are
         ended. A request that was neither awaited nor released causes a `ResourceWarning`. If the
         worker's own loop no longer runs, the worker is aborted. Closing twice is harmless.
 
@@ -176,15 +182,19 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
         started = loop.time()
         if self._accept_queue.is_handing_over:
             await asyncio.sleep(0)  # `serve` is about to start more handlers.
-        if timeout is None:
-            await self._handler_tasks.finish(None, None)
-        else:
-            share = _HANDLERS_SHARE_OF_CLOSE
-            await self._handler_tasks.finish(timeout * share, timeout * (1 - share) / 2)
-            timeout = round(max(0, timeout - (loop.time() - started)), 2)
+
+        def left_until(share: float) -> float | None:
+            return None if timeout is None else max(0, started + timeout * share - loop.time())
+
+        await self._handler_tasks.wait(left_until(_HANDLERS_SHARE_OF_CLOSE))
+        self._handler_tasks.cancel()
+        await self._handler_tasks.wait(left_until(_SHARE_BEFORE_ENDPOINTS))
+        self._engine.dispatcher.close_topics()  # Only now, since handlers may publish.
+        await self._subscription_tasks.wait(left_until(_SHARE_BEFORE_ENDPOINTS))
+        left = left_until(1)
         closing = [endpoint for endpoint in self._endpoints if not endpoint._is_discarded]
         for endpoint in closing:
-            endpoint._start_closing(timeout)
+            endpoint._start_closing(left and round(left, 2))
         errors = []
         for endpoint in closing:
             try:
@@ -204,7 +214,9 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
     @critical
     def _start_aborting(self) -> set[asyncio.Task[Any]]:
         self._abort_endpoints("the worker was closed")
-        handlers = self._handler_tasks.cancel()
+        # Closing their streams has cancelled the other two kinds.
+        handlers = self._handler_tasks.cancel() | self._subscription_tasks.others()
+        handlers |= self._upload_tasks.others()
         self._engine.run(self._stop_engine(), "close").release()
         return handlers
 
@@ -212,6 +224,7 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
         retire_context(self._context, EndpointClosedError(why), self._endpoints)
         for endpoint in list(self._endpoints):
             endpoint.abort()
+        self._engine.dispatcher.close_topics()
         self._discards.stop_waiting()
 
     async def _stop_engine(self) -> None:

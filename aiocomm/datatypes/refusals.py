@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, Generator, Sequence
 
 from aiocomm.datatypes.kind import Kind
 
@@ -13,6 +13,12 @@ _SIGNS_OF_AN_ARRAY = ("shape", "__array__", "__array_ufunc__", "__matmul__")
 
 
 def unsendable(value: object) -> TypeError:
+    if isinstance(value, Generator | AsyncIterable):
+        return TypeError(
+            f"cannot send a {type(value).__name__} as data: to read a handler that is a generator, "
+            "use stream() and not call(); to send items to a handler, pass one async iterable as "
+            "an argument of its own"
+        )
     return TypeError(
         f"cannot send a {type(value).__name__}: register its class with aiocomm.register_type in "
         "both processes, give both workers pickle=True, or send plain values and arrays"

@@ -22,6 +22,7 @@ cdef class Payload:
     cdef size_t add_at(self, size_t offset, aio_span* span, owner) except? 0
     cdef int seal(self, bytes meta) except -1
     cdef inline void forget_attachments(self) noexcept
+    cdef int prepare_for_several_sends(self) except -1
 
 
 @cython.final
@@ -46,5 +47,6 @@ cdef class Encoder(Packer):
     cdef bint write_buffer(self, item) except -1
 
 
+cdef Payload payload_like(Payload original, Block body)
 cdef bint needs_no_meta(owner, Layout* layout) noexcept
 cdef Payload encode(data, owner, aio_span* span, Layout* layout, int codec, bint may_attach=*)

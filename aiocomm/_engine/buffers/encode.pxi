@@ -57,6 +57,22 @@ cdef class Payload:
     cdef inline void forget_attachments(self) noexcept:
         self.attachments = None
 
+    cdef int prepare_for_several_sends(self) except -1:
+        """Rule out what one send would change in it: passing references, and padding."""
+        self.uncopied = None
+        return 0 if self.meta_size or self.body_size else self.seal(b"\0")
+
+
+cdef Payload payload_like(Payload original, Block body):
+    """`original`, with a copy of its body."""
+    cdef Payload payload = Payload.__new__(Payload)
+    cdef aio_span span
+    aio_span_flat(&span, body.data, body.size)
+    payload.layout = original.layout
+    payload.add(&span, body)
+    payload.seal(original.spans.base[:original.meta_size])
+    return payload
+
 
 @cython.final
 @cython.no_gc

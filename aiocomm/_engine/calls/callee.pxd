@@ -27,13 +27,15 @@ cdef class Dispatcher:
     cdef dict handlers  # by the code of their name
     cdef Handler unknown
     cdef bint is_closing
-    cdef public object run_async
+    cdef dict topics  # by name
+    cdef public object run_async, run_subscription, run_upload
 
 
 @cython.final
 cdef class Callee(Consumer):
     cdef Dispatcher dispatcher
     cdef Sender sender
+    cdef StreamTable streams
     cdef dict queues  # by handler
     cdef dict invocations  # by tag
 
@@ -51,11 +53,18 @@ cdef class Invocation(Operation):
     cdef InboundMessage message
     cdef Receive receive
     cdef object task
+    cdef Inlet upload
+    cdef Outlet results
     cdef Operation send
     cdef bint is_unwanted, sends_result
 
     cdef int start(self) except -1
     cdef int invoke(self, Receive receive) except -1
+    cdef int run_handler(self, list call) except -1
+    cdef int watch(self, task) except -1
+    cdef int cancel_task(self) except -1
+    cdef int open_streams(self, Terms terms, list call) except -1
+    cdef int subscribe(self, Terms terms) except -1
     cdef int reply_with_result(self, result) except -1
     cdef int reply_with_error(self, error, bint with_traceback) except -1
     cdef int reply(self, list answer) except -1

@@ -4,6 +4,7 @@
 current_caller = contextvars.ContextVar("aiocomm.caller")
 
 cdef list CANCELLED_REPLY = ["CancelledError", "the handler was cancelled", ""]
+cdef list MALFORMED_REPLY = ["ProtocolError", "the call is malformed", ""]
 
 
 @cython.final
@@ -44,11 +45,12 @@ cdef class CallQueue(Entry):
 
 @cython.final
 cdef class Dispatcher:
-    """A worker's handlers. `run_async(awaitable, context)` returns a task for one."""
+    """A worker's handlers and topics. Each `run_` function returns a task for an awaitable."""
 
     def __cinit__(self, Scheduler scheduler):
         self.scheduler = scheduler
         self.handlers = {}
+        self.topics = {}
         self.unknown = Handler("", None, None)
 
     def register(self, Handler handler not None):
@@ -60,6 +62,13 @@ cdef class Dispatcher:
                 f"the names {other!r} and {handler.name!r} have the same checksum; change one"
             )
         self.handlers[code] = handler
+
+    def open_topic(self, str name not None, bint retains, max_item_bytes):
+        return open_topic(self.scheduler, self.topics, name, retains, min(max_item_bytes, 1 << 60))
+
+    def close_topics(self):
+        for topic in list(self.topics.values()):
+            topic.close()
 
     @critical
     def refuse_new_calls(self):
@@ -75,9 +84,10 @@ cdef class Dispatcher:
 cdef class Callee(Consumer):
     """Serves the calls of one peer."""
 
-    def __cinit__(self, Dispatcher dispatcher, Sender sender):
+    def __cinit__(self, Dispatcher dispatcher, StreamTable streams):
         self.dispatcher = dispatcher
-        self.sender = sender
+        self.streams = streams
+        self.sender = streams.sender
         self.queues = {}
         self.invocations = {}
 
@@ -125,7 +135,7 @@ cdef class Callee(Consumer):
             return 0
         invocation.is_unwanted = True
         if invocation.task is not None:
-            invocation.task.cancel()
+            invocation.cancel_task()
         elif invocation.message is not None:
             drop_message(invocation.message)
             if self.can_reply():
@@ -179,16 +189,31 @@ cdef class Invocation(Operation):
             return self.reply(CANCELLED_REPLY)
         if self.callee.dispatcher.is_closing and not handler.is_serial:
             return self.reply(None)
-        if type(call) is not list or len(<list>call) < 2 or type((<list>call)[0]) is not str:
-            return self.reply(["ProtocolError", "the call is malformed", ""])
+        if type(call) is not list or len(<list>call) < 2:
+            return self.reply(MALFORMED_REPLY)
         name = (<list>call)[0]
+        cdef Terms terms = read_terms(<list>call) if type(name) is list else None
+        if terms is not None and self.callee.streams.is_free_for_peer(terms.number):
+            if not self.callee.can_reply():
+                return self.end()  # its streams could never begin
+            if terms.subscribes():
+                return self.subscribe(terms)
+            name = terms.name
+        if type(name) is not str:
+            return self.reply(MALFORMED_REPLY)
         if handler.function is None or name != handler.name:
             return self.reply(["LookupError", f"no handler is registered as {name[:200]!r}", ""])
+        if terms is not None:
+            self.open_streams(terms, <list>call)
+        return self.run_handler(<list>call)
+
+    cdef int run_handler(self, list call) except -1:
+        cdef Handler handler = self.calls.handler
         context = PyContext_Copy(handler.context)
         PyContext_Enter(context)
         try:
             PyContextVar_Set(current_caller, self.peer.endpoint)
-            result = call_users(handler.function, (<list>call)[2:], (<list>call)[1] or {})
+            result = call_users(handler.function, call[2:], call[1] or {})
         except BaseException as error:
             self.reply_with_error(error, True)
             if isinstance(error, (KeyboardInterrupt, SystemExit)):
@@ -196,11 +221,68 @@ cdef class Invocation(Operation):
             return 0
         finally:
             PyContext_Exit(context)
-        if not aio_is_awaitable(result):
-            return self.reply_with_result(result)
-        self.task = self.callee.dispatcher.run_async(result, context)
-        self.task.add_done_callback(self.on_task_done)
+        cdef Dispatcher dispatcher = self.callee.dispatcher
+        if self.results is not None:
+            task = dispatcher.run_async(pour_result(result, self.results), context)
+            if isinstance(result, types.CoroutineType):
+                task.add_done_callback(functools.partial(close_coroutine, result))
+            return self.watch(task)
+        if aio_is_awaitable(result):
+            return self.watch(dispatcher.run_async(result, context))
+        return self.reply_with_result(result)
+
+    cdef int watch(self, task) except -1:
+        self.task = task
+        task.add_done_callback(self.on_task_done)
+        if self.results is not None:
+            self.results.set_task(task)
         return 0
+
+    cdef int cancel_task(self) except -1:
+        if self.results is not None:
+            self.results.close()
+        else:
+            self.task.cancel()
+        if self.upload is not None and self.scheduler.can_wake(self.task):
+            # Later, so that a task which is running now sees its cancellation first.
+            self.scheduler.loop.call_soon(self.close_streams)
+        return 0
+
+    cdef int open_streams(self, Terms terms, list call) except -1:
+        cdef StreamTable streams = self.callee.streams
+        if terms.kind == MANY_RESULTS:
+            self.results = Spout.__new__(Spout)
+            streams.open_outlet(self.results, terms.number, terms.window_items, terms.window_bytes)
+        if terms.upload_place is not None:
+            self.upload = streams.open_inlet(upload_of(terms.number), SHARE_OF_STREAM, False)
+            self.upload.announce_window()
+            if type(terms.upload_place) is int:
+                call[2 + terms.upload_place] = reader_of(self.upload, False)
+            else:
+                call[1][terms.upload_place] = reader_of(self.upload, False)
+        return 0
+
+    cdef int subscribe(self, Terms terms) except -1:
+        cdef Topic topic = <Topic>self.callee.dispatcher.topics.get(terms.name)
+        if topic is None:
+            return self.reply(["LookupError", f"no topic is open as {terms.name[:200]!r}", ""])
+        cdef Subscriber subscriber = Subscriber.__new__(Subscriber)
+        self.results = subscriber
+        self.callee.streams.open_outlet(
+            subscriber, terms.number, terms.window_items, terms.window_bytes
+        )
+        self.watch(self.callee.dispatcher.run_subscription(request_of(subscriber)))
+        return topic.publisher.add(subscriber, terms.kind == SKIP_WHEN_SLOW)
+
+    @critical
+    def close_streams(self):
+        if self.scheduler.forked:
+            return
+        if self.results is not None:
+            self.results.close()
+        if self.upload is not None and self.upload.is_open:
+            # Whoever still reads it must not take a part of the items for all of them.
+            self.upload.shut(StateError("the call that these items were for has ended"))
 
     @critical
     def on_task_done(self, task):
@@ -232,6 +314,8 @@ cdef class Invocation(Operation):
 
     cdef int reply(self, list answer) except -1:
         """`[result]`, an exception's `[type, text, traceback]`, or None for a refusal."""
+        if self.results is not None or self.upload is not None:
+            self.close_streams()
         if not self.callee.can_reply():
             return self.end()
         try:
@@ -261,6 +345,11 @@ cdef class Invocation(Operation):
         del self.callee.invocations[self.tag]
         self.calls.handler.running -= 1
         return self.calls.proceed_past(self)
+
+
+def close_coroutine(coroutine, task):
+    """A task that is cancelled before it starts never awaits `coroutine`, which would warn."""
+    coroutine.close()
 
 
 cdef inline object call_users(function, list arguments, keywords):

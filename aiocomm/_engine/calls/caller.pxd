@@ -16,6 +16,7 @@ cdef class Caller:
     cdef uint32_t last_call
 
     cdef Request call(self, name, tuple arguments, dict keywords, bint is_internal)
+    cdef Request start(self, str name, uint32_t code, list message, bint is_internal)
     cdef Request await_reply(self, Call call)
 
 

@@ -71,14 +71,14 @@ cdef class Call(Operation):
 
 
 cdef list users_operations(list sends):
-    """What the user started, behind these unfinished sends. Nobody here started a reply."""
+    """What the user started, behind these unfinished sends. Replies and items are not that."""
     cdef Send send
     cdef list operations = []
     for send in sends:
         if send.context == CONTEXT_CALLS:
             if not (<Call>send.waiter).is_internal:
                 operations.append(send.waiter)
-        elif send.context != CONTEXT_REPLIES:
+        elif send.context != CONTEXT_REPLIES and send.context != CONTEXT_ITEMS:
             operations.append(send)
     return operations
 
@@ -94,14 +94,19 @@ cdef class Caller:
     cdef Request call(self, name, tuple arguments, dict keywords, bint is_internal):
         if not isinstance(name, str):
             raise TypeError(f"a handler's name is a str, not a {type(name).__name__}")
+        cdef str plain = str(name)
+        return self.start(
+            plain, code_of_name(plain), [plain, keywords or None, *arguments], is_internal
+        )
+
+    cdef Request start(self, str name, uint32_t code, list message, bint is_internal):
         cdef Call call = Call.__new__(Call)
         call.peer = self.sender.peer
         call.scheduler = call.peer.scheduler
         call.is_internal = is_internal
-        call.handler_name = str(name)
+        call.handler_name = name
         self.last_call += 1
-        call.tag = <uint64_t>code_of_name(call.handler_name) << 32 | self.last_call
-        message = [call.handler_name, keywords or None, *arguments]
+        call.tag = <uint64_t>code << 32 | self.last_call
         try:
             call.send = operation_behind(self.sender.send(CONTEXT_CALLS, message, call.tag, LOCAL))
         except TypeError as error:

@@ -4,7 +4,9 @@ cdef class Channel(Sink):
     cdef PeerLink peer
     cdef Sender sender
     cdef Receiver receiver
+    cdef StreamTable streams
     cdef Caller caller
+    cdef StreamingCaller streaming_caller
     cdef Callee callee
 
     cdef int attach(self, Link link) except -1

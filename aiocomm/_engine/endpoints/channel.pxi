@@ -12,7 +12,9 @@ cdef class Channel(Sink):
         self.sender = Sender(self.peer, engine.budget.max_message_bytes)
         self.receiver = Receiver(self.peer, engine.budget, engine.contexts)
         self.caller = Caller(self.sender, self.receiver)
-        self.callee = Callee(engine.dispatcher, self.sender)
+        self.streams = StreamTable(self.sender, self.receiver)
+        self.streaming_caller = StreamingCaller(self.caller, self.streams, engine.dispatcher)
+        self.callee = Callee(engine.dispatcher, self.streams)
         self.receiver.mailbox_for(CONTEXT_CALLS).set_consumer(self.callee)
 
     cdef int attach(self, Link link) except -1:
@@ -45,12 +47,15 @@ cdef class Channel(Sink):
         if kind == FRAME_CREDIT:
             return self.sender.on_credit(header.tag, header.number)
         if kind == FRAME_CLOSING:
-            return self.sender.on_peer_closing(header.tag)
+            self.sender.on_peer_closing(header.tag)
+            return self.streams.stop_sending()
         if kind == FRAME_CLOSE:
             self.peer.link.fail(EndpointClosedError(f"{self.peer.name} closed the endpoint"))
             return 0
         if kind == FRAME_CANCEL:
             return self.callee.cancel(header.tag)
+        if FRAME_WINDOW <= kind <= FRAME_SKIP:
+            return self.streams.on_frame(header)
         if kind not in (FRAME_BEGIN, FRAME_START, FRAME_ABORT, FRAME_REFUND, FRAME_FLUSH):
             raise self.protocol_error(f"a frame of unknown kind {kind}")
         if not self.receiver.window.is_open:
@@ -80,6 +85,8 @@ cdef class Channel(Sink):
         peer.stop_control_frames()
         self.sender.end(self.receiver.error if answered else error)
         self.receiver.end(error, False)
+        self.streams.stop_sending()
+        self.streams.stop_receiving(error, False)
         if not isinstance(error, EndpointClosedError):
             self.callee.cancel_all()
         peer.endpoint._on_end(error)
@@ -100,6 +107,8 @@ cdef class Channel(Sink):
         if self.peer.closed_here:
             return 0
         self.peer.close_here(error)
+        self.streams.stop_sending()
+        self.streams.stop_receiving(error, True)
         self.receiver.end(error, True)
         if tell_peer:
             self.peer.send_control(FRAME_CLOSING, 0, self.receiver.messages_received)

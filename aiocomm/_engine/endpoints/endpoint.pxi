@@ -38,7 +38,26 @@ cdef class EndpointBase(ReceiveBase):
         if not self._engine.on_thread():
             return self._engine.call_on_thread(self.call, (name, *args), kwargs)
         self.check_open()
+        place = find_upload(args, kwargs)
+        if place is not None:
+            return self.channel.streaming_caller.call(name, ONE_RESULT, args, kwargs, place)
         return self.channel.caller.call(name, args, kwargs, False)
+
+    def stream(self, name, /, *args, **kwargs):
+        if not self._engine.on_thread():
+            return self._engine.call_on_thread(self.stream, (name, *args), kwargs)
+        self.check_open()
+        place = find_upload(args, kwargs)
+        return self.channel.streaming_caller.call(name, MANY_RESULTS, args, kwargs, place)
+
+    def subscribe(self, name, when_slow="wait"):
+        if not self._engine.on_thread():
+            return self._engine.call_on_thread(self.subscribe, (name, when_slow))
+        self.check_open()
+        choice = when_slow.strip().lower() if isinstance(when_slow, str) else None
+        if choice != WAIT_WHEN_SLOW and choice != SKIP_WHEN_SLOW:
+            raise ValueError(f'when_slow must be "wait" or "skip", not {when_slow!r}')
+        return self.channel.streaming_caller.call(name, choice, (), None, None)
 
     def put(self, data, key, offset=0):
         if not self._engine.on_thread():
@@ -177,6 +196,10 @@ cdef class EndpointBase(ReceiveBase):
 
     def _learn_that_peer_picks_up(self):
         self.channel.peer.link.allow_pickups(True)
+
+    @critical
+    def _learn_whether_peer_streams(self, bint peer_has_streams):
+        self.channel.streaming_caller.on_handshake(peer_has_streams)
 
     @critical
     def _open_window(self):

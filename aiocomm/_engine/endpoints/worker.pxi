@@ -61,4 +61,5 @@ cdef class WorkerBase(ReceiveBase):
         self._context = self._engine.open_context()  # CONTEXT_MESSAGES
         self._engine.open_context()  # CONTEXT_CALLS
         self._engine.open_context()  # CONTEXT_REPLIES
+        self._engine.open_context()  # CONTEXT_ITEMS
         self.mailbox = self._context.anyone

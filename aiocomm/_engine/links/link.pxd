@@ -8,6 +8,13 @@ cdef enum:
     MORE = 4  # from Outgoing.retry: it sent a part, and wants to go again after the others
 
 
+# What a sender would do while its peer picked up a payload.
+cdef enum Meanwhile:
+    IDLES
+    RECEIVES_AS_MUCH
+    SERVES_OTHERS
+
+
 cdef class Outgoing(Operation):
     cdef int retry(self) except -1
     cdef int frame_left(self) except -1
@@ -65,12 +72,13 @@ cdef class Link(Pollable):
     cdef int on_bound(self) except -1
     cdef int put(self, Header* header, aio_cursor* payload) except -1
     cdef bint open_with(self, Header* header, const void* payload) noexcept
+    cdef int cork(self, bint is_corked) except -1
     cdef bint takes_at_once(self, uint64_t size) noexcept
     cdef inline void borrow_from(self, Outgoing lender) noexcept
     cdef int stop_borrowing(self) except -1
     cdef inline void allow_pickups(self, bint allowed) noexcept
     cdef bint leave_for_pickup(self, Outgoing lender, uint32_t number, aio_cursor* payload,
-                               bint is_exchange) except -1
+                               Meanwhile meanwhile) except -1
     cdef bint has_pickup_out(self) noexcept
     cdef size_t withdraw_pickup(self) noexcept
     cdef int end_pickup(self) except -1

@@ -269,6 +269,10 @@ cdef class Link(Pollable):
         """
         return False
 
+    cdef int cork(self, bint is_corked) except -1:
+        """While it is corked, frames may wait to leave together. The next poll uncorks it."""
+        return 0
+
     cdef bint takes_at_once(self, uint64_t size) noexcept:
         """Whether `size` bytes in several frames are worth trying without waiting."""
         return False
@@ -283,11 +287,10 @@ cdef class Link(Pollable):
         self.peer_picks_up = allowed
 
     cdef bint leave_for_pickup(self, Outgoing lender, uint32_t number, aio_cursor* payload,
-                               bint is_exchange) except -1:
+                               Meanwhile meanwhile) except -1:
         """Let the peer read the next bytes where they lie, if that is possible and faster.
 
         The link then calls `lender.picked_up`, unless the lender calls `withdraw_pickup` first.
-        `is_exchange` says that the sender is waiting to receive about as much.
         """
         return False
 

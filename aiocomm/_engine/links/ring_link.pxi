@@ -220,18 +220,18 @@ cdef class RingLink(Link):
     # Leaving bytes for the peer to pick up.
 
     cdef bint leave_for_pickup(self, Outgoing lender, uint32_t number, aio_cursor* payload,
-                               bint is_exchange) except -1:
+                               Meanwhile meanwhile) except -1:
         cdef OutgoingPickup outgoing = self.outgoing_pickup
         cdef const char* data = NULL
         cdef size_t length = aio_adjacent(payload, payload.offset, &data)
-        cdef bint is_crowded = self.scheduler.crowded
+        cdef bint is_crowded = self.scheduler.crowded, is_exchange = meanwhile == RECEIVES_AS_MUCH
         if self.lender is not None or self.in_process or self.scheduler.has_left_loop:
             return False
         # The ring's two copies run side by side, so one copy wins only if no core would be idle.
         if is_exchange:
             if not outgoing.wins_in_exchange(length, is_crowded, &self.gauge):
                 return False
-        elif not is_crowded or length <= self.outgoing.bulk_size:
+        elif not (is_crowded or meanwhile == SERVES_OTHERS) or length <= self.outgoing.bulk_size:
             return False  # and if the ring takes it all, it need not wait for the peer's loop
         if outgoing.is_forbidden or not aio_ring_has_room(&self.outgoing, sizeof(Extent)):
             return False

@@ -11,6 +11,7 @@ cdef class SocketLink(Link):
     cdef bytes rescued
     cdef bint watching_room
     cdef object linger_timer
+    cdef bint is_corked
 
     # Bytes read and not yet handed over.
     cdef char* inbox

@@ -62,6 +62,7 @@ cdef class SocketLink(Link):
     cdef int poll(self) except -1:
         if self.broken:
             return False
+        self.cork(False)
         cdef bint progressed = self.read()
         if self.staged != NULL and not self.broken:
             progressed |= self.write_rest()
@@ -77,6 +78,7 @@ cdef class SocketLink(Link):
         """Whether something is left to do that the socket will not signal."""
         return not self.broken and (
             self.emptying
+            or self.is_corked
             or self.has_frame()
             or (self.pending.size and self.staged == NULL and not self.write_failed)
         )
@@ -95,6 +97,16 @@ cdef class SocketLink(Link):
         memcpy(self.opening + sizeof(Header), payload, header.length)
         self.opening_size = sizeof(Header) + header.length
         return True
+
+    cdef int cork(self, bint is_corked) except -1:
+        # The kernel does the holding, so a blocked loop cannot hold a frame for long.
+        if is_corked != self.is_corked:
+            self.is_corked = is_corked
+            socket_cork(self.descriptor, is_corked)
+            if is_corked:
+                self.loop_polls_it = False
+                self.scheduler.activate(self)
+        return 0
 
     cdef int put(self, Header* header, aio_cursor* payload) except -1:
         cdef const char* borrowed = NULL

@@ -18,7 +18,7 @@ cdef class Window(Entry):
     cdef int64_t demand  # the credit that the peer's deferred sends need
     cdef int64_t granted, unread
     cdef int64_t granted_messages, unread_messages
-    cdef int64_t matched_messages  # unread, but a receive has them, so they hold up no other
+    cdef int64_t matched_messages  # unread, but a receive or stream has them, so they hold up none
     cdef int64_t overhead
     cdef bint wants_full_credit
 
@@ -30,6 +30,7 @@ cdef class Window(Entry):
     cdef inline void count_demand(self, uint64_t size, int sign) noexcept
     cdef int on_refund(self, uint64_t size) except -1
     cdef inline int take_credit(self, uint64_t size) except -1
+    cdef inline bint has_room_for(self, int64_t size) noexcept
     cdef inline void hold(self, int64_t size) noexcept
     cdef inline int release(self, int64_t size) except -1
     cdef inline int replenish(self) except -1

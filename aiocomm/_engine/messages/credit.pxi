@@ -98,6 +98,13 @@ cdef class Window(Entry):
         self.budget.committed -= size
         return 0
 
+    cdef inline bint has_room_for(self, int64_t size) noexcept:
+        """Whether that much more may be held, beside the credit that peers have."""
+        return (
+            self.unread + self.granted + size <= self.budget.endpoint_limit
+            and self.budget.committed + size <= self.budget.limit
+        )
+
     cdef inline void hold(self, int64_t size) noexcept:
         self.unread += size
         self.budget.unread_bytes += size

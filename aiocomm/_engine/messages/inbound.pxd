@@ -35,6 +35,7 @@ cdef class InboundMessage(Destination):
     cdef Layout layout
     cdef uint32_t number
     cdef uint8_t direct
+    cdef uint8_t is_item  # of a stream, so it counts as matched throughout, and demands no credit
     cdef bint is_spoilt  # a rescue failed, and the user may have written over its bytes since
 
     cdef inline uint64_t size(self) noexcept

@@ -28,6 +28,7 @@ cdef class Inflow:
         message.meta_size = envelope.meta_size
         message.body_size = envelope.body_size
         message.charge = charge
+        message.is_item = header.context == CONTEXT_ITEMS
         return message
 
 
@@ -63,7 +64,7 @@ cdef class InboundMessage(Destination):
         self.attachments = attachments
         self.number = number
         self.inflow.arriving[number] = self
-        if self.is_deferred():
+        if self.is_deferred() and not self.is_item:
             self.inflow.window.count_demand(self.size(), 1)
         return 0
 
@@ -152,10 +153,10 @@ cdef class InboundMessage(Destination):
         self.recipient = recipient
         recipient.message = self
         self.direct = direct
-        self.inflow.window.count_matched(1)
+        self.inflow.window.count_matched(1 - self.is_item)
 
     cdef inline void unpair(self) noexcept:
-        self.inflow.window.count_matched(-1)
+        self.inflow.window.count_matched(self.is_item - 1)
         self.recipient.message = None
         self.recipient = None
 
@@ -175,7 +176,8 @@ cdef class InboundMessage(Destination):
     cdef void end_deferral(self) noexcept:
         if self.is_deferred():
             self.layout.flags &= ~FLAG_DEFERRED
-            self.inflow.window.count_demand(self.size(), -1)
+            if not self.is_item:
+                self.inflow.window.count_demand(self.size(), -1)
 
     cdef void ensure_charged(self) noexcept:
         if self.charge == 0:

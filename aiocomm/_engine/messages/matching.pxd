@@ -3,6 +3,12 @@ cdef class Consumer:
     cdef int on_dropped(self, InboundMessage message) except -1
 
 
+cdef class Gate(Operation):
+    cdef int admit(self, InboundMessage item) except -1
+    cdef int pull_ahead(self) except -1
+    cdef int on_gone(self, InboundMessage item) except -1
+
+
 @cython.final
 cdef class ContextTable:
     cdef LinkSet links
@@ -31,11 +37,15 @@ cdef class Mailbox(Entry):
     cdef Inflow inflow
     cdef Queue posted, masked, unread
     cdef Consumer consumer
+    cdef Gate gate  # if it is a stream's
+    cdef object ending  # what a stream's receives raise once they find nothing
+    cdef bint is_shut  # nothing more will be read from it
     cdef Recipient spare_receive
     cdef object last_status  # the next is usually equal
     cdef uint64_t last_tag, last_size
 
     cdef inline void set_consumer(self, Consumer consumer) noexcept
+    cdef inline void set_gate(self, Gate gate) noexcept
     cdef inline void set_spare_receive(self, Recipient receive) noexcept
     cdef inline object status_of(self, InboundMessage message)
     cdef object source(self)
@@ -51,6 +61,8 @@ cdef class Mailbox(Entry):
     cdef InboundMessage find(self, uint64_t tag, uint64_t mask)
     cdef int post(self, Recipient receive) except -1
     cdef int fail_receives(self, error) except -1
+    cdef int end(self, error) except -1
+    cdef int shut(self, error) except -1
     cdef int poll(self) except -1
     cdef object probe(self, uint64_t tag, uint64_t mask)
 

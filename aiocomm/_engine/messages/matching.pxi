@@ -11,6 +11,22 @@ cdef class Consumer:
         raise NotImplementedError
 
 
+cdef class Gate(Operation):
+    """Counts the items of one stream into a mailbox of their own, and out of it."""
+
+    cdef int admit(self, InboundMessage item) except -1:
+        """Raises if the peer had no right to send it."""
+        raise NotImplementedError
+
+    cdef int pull_ahead(self) except -1:
+        """Ask for the payload of a deferred item before its receive comes, if there is room."""
+        raise NotImplementedError
+
+    cdef int on_gone(self, InboundMessage item) except -1:
+        """It has been consumed or dropped, and is about to give back its credit."""
+        raise NotImplementedError
+
+
 @cython.final
 cdef class ContextTable:
     """A worker's open contexts."""
@@ -63,6 +79,9 @@ cdef class Mailbox(Entry):
     cdef inline void set_consumer(self, Consumer consumer) noexcept:
         self.consumer = consumer
 
+    cdef inline void set_gate(self, Gate gate) noexcept:
+        self.gate = gate
+
     cdef inline void set_spare_receive(self, Recipient receive) noexcept:
         self.spare_receive = receive
 
@@ -81,6 +100,8 @@ cdef class Mailbox(Entry):
 
     cdef object end_error(self):
         """Why no more messages will come, or None."""
+        if self.context.number == CONTEXT_ITEMS:
+            return self.ending  # a stream may have ended well, whatever became of its peer
         if self.context.error is not None or self.inflow is None:
             return self.context.error
         return self.inflow.error
@@ -138,11 +159,13 @@ cdef class Mailbox(Entry):
             self.remove(message)
             if self.consumer is not None:
                 self.consumer.on_dropped(message)
+        if message.is_item:
+            self.gate.on_gone(message)
         return message.forget()
 
     cdef int put_back(self, InboundMessage message) except -1:
         """Match `message` again, since its receive was cancelled."""
-        if self.context.error is not None or self.inflow.peer.closed_here:
+        if self.context.error is not None or self.inflow.peer.closed_here or self.is_shut:
             return self.drop(message)
         try:
             message.rescue()
@@ -187,6 +210,20 @@ cdef class Mailbox(Entry):
         while self.has_receives():
             (<Recipient>(self.posted if self.posted.size else self.masked).pop()).end(error)
         return 0
+
+    cdef int end(self, error) except -1:
+        """A stream has no more items. Those that are here can still be read."""
+        if self.ending is None:
+            self.ending = error
+        return self.fail_receives(self.ending)
+
+    cdef int shut(self, error) except -1:
+        """Drop a stream's items, and raise `error` in their place."""
+        self.is_shut = True
+        self.ending = error
+        while self.unread.size:
+            self.drop(<InboundMessage>self.unread.first)
+        return self.fail_receives(error)
 
     cdef int poll(self) except -1:
         """Look for new frames where this mailbox's messages come from."""

@@ -27,6 +27,7 @@ cdef class PeerLink:
     cdef object protocol_error(self, str what)
     cdef inline Control new_control(self, uint8_t kind, uint32_t number, uint64_t value)
     cdef int send_control(self, uint8_t kind, uint32_t number, uint64_t value) except -1
+    cdef int send_header(self, Header header) except -1
     cdef int submit_control(self, Control control) except -1
     cdef inline bint is_stuck(self) noexcept
     cdef int limit_answers(self, int64_t message_limit) except -1

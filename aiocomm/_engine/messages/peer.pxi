@@ -50,6 +50,11 @@ cdef class PeerLink:
     cdef int send_control(self, uint8_t kind, uint32_t number, uint64_t value) except -1:
         return self.submit_control(self.new_control(kind, number, value))
 
+    cdef int send_header(self, Header header) except -1:
+        cdef Control control = self.new_control(0, 0, 0)
+        control.header = header
+        return self.submit_control(control)
+
     cdef int submit_control(self, Control control) except -1:
         if self.said_goodbye:
             return 0

@@ -1,5 +1,8 @@
+cdef enum:
+    COPY_CHUNK = 256 * KiB  # between two looks at the clock
+
 cdef enum Style:
-    RETURN_DATA, RETURN_MESSAGE, ITERATE, FILL_BUFFER, FILL_WITH_MANY
+    RETURN_DATA, RETURN_MESSAGE, ITERATE, NEXT_ITEM, FILL_BUFFER, FILL_WITH_MANY
 
 
 @cython.final
@@ -7,7 +10,7 @@ cdef class Receive(Recipient):
     cdef Mailbox mailbox
     cdef Style style
     cdef bint is_last_chance
-    cdef object buffer
+    cdef object buffer  # or for NEXT_ITEM the stream, which would be cancelled if it were dropped
     cdef object given  # what filling the buffer gives, if not the message's status
     cdef object staging  # if the buffer stands in for a device array
     cdef Layout layout

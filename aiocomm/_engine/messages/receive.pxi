@@ -1,8 +1,5 @@
 # A receive. It holds its message until the result is claimed, so cancelling never loses one.
 
-cdef enum:
-    COPY_CHUNK = 256 * KiB
-
 
 @cython.final
 cdef class Receive(Recipient):
@@ -172,6 +169,8 @@ cdef class Receive(Recipient):
             if self.style == RETURN_MESSAGE:
                 result = new_record(Message, result, message.tag, mailbox_of(message).source())
         message.unpair()
+        if message.is_item:
+            self.mailbox.gate.on_gone(message)
         message.inflow.window.release(message.charge)
         if self.style == FILL_WITH_MANY:
             result = self.take_waiting(message.body_size)
@@ -296,6 +295,8 @@ cdef inline Receive prepare_receive(Mailbox mailbox, Style style, buffer, tag, m
         check_can_hold(&receive.target)
     elif style >= FILL_BUFFER:
         set_buffer(receive, buffer, style)
+    elif style == NEXT_ITEM:
+        receive.buffer = buffer
     receive.order = receive.scheduler.take_order()
     return receive
 

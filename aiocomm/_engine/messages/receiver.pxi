@@ -6,6 +6,7 @@ cdef class Receiver(Inflow):
     def __cinit__(self, PeerLink peer, Budget budget, ContextTable contexts):
         self.contexts = contexts
         self.mailboxes = {}
+        self.stream_mailboxes = {}
 
     cdef inline Mailbox mailbox_for(self, uint32_t number):
         """None if that context is not open to this peer."""
@@ -45,6 +46,8 @@ cdef class Receiver(Inflow):
         if not header.flags & FLAG_DEFERRED:
             charge = charge_for(envelope.meta_size + envelope.body_size)
             window.take_credit(charge)
+        if header.context == CONTEXT_ITEMS:
+            return self.admit_item(header, envelope, charge)
         window.admit_message()
         window.hold(charge)
         cdef Mailbox mailbox = self.mailbox_for(header.context)
@@ -55,6 +58,19 @@ cdef class Receiver(Inflow):
             window.release(charge)
             return None
         return self.new_message(mailbox, header, envelope, charge)
+
+    cdef InboundMessage admit_item(self, Header* header, Envelope* envelope, uint64_t charge):
+        """Its stream's window stands in for message credit, which waiting calls could use up."""
+        cdef Mailbox mailbox = <Mailbox>self.stream_mailboxes.get(<uint32_t>header.tag)
+        cdef InboundMessage item = None
+        if mailbox is not None:
+            item = self.new_message(mailbox, header, envelope, charge)
+            mailbox.gate.admit(item)
+        self.window.count_messages(1)
+        self.window.hold(charge)
+        if item is None:
+            self.window.release(charge)
+        return item
 
     cdef int on_message(self, Header* header, const char* payload) except -1:
         """A whole message has come in one frame."""
@@ -92,6 +108,8 @@ cdef class Receiver(Inflow):
         mailbox_of(message).offer(message)
         if not header.flags & FLAG_DEFERRED:
             ensure_room_for(message)
+        elif message.is_item:
+            mailbox_of(message).gate.pull_ahead()
         return self.window.replenish()
 
     cdef int on_start(self, Header* header) except -1:

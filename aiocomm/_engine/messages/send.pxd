@@ -17,10 +17,14 @@ cdef class Send(Transfer):
     cdef uint64_t offset
     cdef tuple tag_queue  # its key, while it streams or waits to
     cdef bint awaits_device  # which is still filling the payload
-    cdef bint may_be_picked_up, is_exchange
+    cdef bint awaits_pull  # it is deferred, whatever the credit
+    cdef bint may_be_picked_up
+    cdef Meanwhile meanwhile
 
     cdef inline void join_epoch(self, Epoch epoch) noexcept
-    cdef inline void allow_pickup(self, bint is_exchange) noexcept
+    cdef inline void allow_pickup(self, Meanwhile meanwhile) noexcept
+    cdef inline void wait_for_pull(self) noexcept
+    cdef inline bint has_message_credit(self) noexcept
     cdef int wait_for_device(self, filling) except -1
 
     cdef int announce(self) except -1
@@ -32,6 +36,7 @@ cdef class Send(Transfer):
     cdef int stream(self) except -1
     cdef bint advance(self, size_t count) noexcept
     cdef inline bint awaits_pickup(self) noexcept
+    cdef int continue_from(self, Payload copy) except -1
     cdef int sent_last_frame(self, int status) except -1
 
     cdef int on_ack(self) except -1

@@ -12,9 +12,18 @@ cdef class Send(Transfer):
     cdef inline void join_epoch(self, Epoch epoch) noexcept:
         self.epoch = epoch.add_one()
 
-    cdef inline void allow_pickup(self, bint is_exchange) noexcept:
+    cdef inline void allow_pickup(self, Meanwhile meanwhile) noexcept:
         self.may_be_picked_up = True
-        self.is_exchange = is_exchange
+        self.meanwhile = meanwhile
+
+    cdef inline void wait_for_pull(self) noexcept:
+        self.awaits_pull = True
+
+    cdef inline bint has_message_credit(self) noexcept:
+        return (
+            self.stage == QUEUED and self.queue is not self.outflow.held
+            and self.context != CONTEXT_ITEMS
+        )
 
     cdef int wait_for_device(self, filling) except -1:
         """Hold the payload back until the future `filling` is done."""
@@ -54,7 +63,7 @@ cdef class Send(Transfer):
             except OSError as error:
                 return self.give_up(error.with_traceback(None))
             self.payload.forget_attachments()
-        if self.awaited_ack or self.awaits_device:
+        if self.awaited_ack or self.awaits_device or self.awaits_pull:
             return self.put_envelope()
         if not outflow.fits_one_frame(self.size, &self.payload.layout):
             return self.put_envelope()
@@ -74,7 +83,7 @@ cdef class Send(Transfer):
             # Its last byte is what commits a transfer. Without one it could not be withdrawn.
             payload.seal(b"\0")
             self.size = 1
-        cdef bint is_deferred = charge_for(self.size) > outflow.credit
+        cdef bint is_deferred = self.awaits_pull or charge_for(self.size) > outflow.credit
         cdef Header header = Header(
             kind=FRAME_BEGIN,
             flags=payload.layout.flags | self.awaited_ack | (FLAG_DEFERRED if is_deferred else 0),
@@ -101,7 +110,8 @@ cdef class Send(Transfer):
         self.scheduler.spend(EFFORT_OF_FRAME)
         if is_deferred:
             self.stage = DEFERRED
-            outflow.defer(self)
+            if self.context != CONTEXT_ITEMS:  # the reader of a stream decides when an item moves
+                outflow.defer(self)
             return OK
         outflow.spend_credit_on(self)
         if not self.join_tag_queue():
@@ -109,7 +119,8 @@ cdef class Send(Transfer):
         return self.stream() if opens_data else MORE
 
     cdef int give_up(self, error) except -1:
-        self.outflow.return_message_credit()
+        if self.has_message_credit():
+            self.outflow.return_message_credit()
         self.retire(FAILED, error)
         return OK
 
@@ -139,7 +150,7 @@ cdef class Send(Transfer):
         cdef aio_cursor cursor = aio_cursor(self.payload.spans, self.payload.count, self.offset)
         if (
             self.may_be_picked_up and link.peer_picks_up and self.offset >= self.payload.meta_size
-            and link.leave_for_pickup(self, self.number, &cursor, self.is_exchange)
+            and link.leave_for_pickup(self, self.number, &cursor, self.meanwhile)
         ):
             return OK
         header.length = min(self.size - self.offset, link.max_data_frame)
@@ -173,6 +184,19 @@ cdef class Send(Transfer):
         if self.advance(count):
             return self.sent_last_frame(OK)
         return self.outflow.peer.link.submit(self)
+
+    cdef int continue_from(self, Payload copy) except -1:
+        """Stop reading the payload, and send the rest from an equal one."""
+        cdef Link link = self.outflow.peer.link
+        if self.payload is None:
+            return 0
+        drop_after_section(self.payload)
+        self.payload = copy
+        if not self.awaits_pickup():
+            return link.stop_borrowing() if link.lender is self else 0
+        if self.advance(link.withdraw_pickup()):
+            return self.sent_last_frame(OK)
+        return link.submit(self)
 
     cdef int sent_last_frame(self, int status) except -1:
         self.offset = self.size
@@ -237,7 +261,7 @@ cdef class Send(Transfer):
     cdef int withdraw(self, State state, outcome) except -1:
         """Retire a send whose last frame has not gone, so that it never arrives."""
         cdef Outflow outflow = self.outflow
-        cdef bint had_credit = self.stage == QUEUED and self.queue is not outflow.held
+        cdef bint had_credit = self.has_message_credit()
         if self.tag_queue is None:
             self.leave()
         self.queue_abort()

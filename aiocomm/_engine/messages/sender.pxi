@@ -86,7 +86,7 @@ cdef class Sender(Outflow):
         if payload is None:
             payload = encode(owner, owner, &span, &layout, 0)
         cdef Send send = new_send(self, context, tag, payload, ack)
-        send.allow_pickup(size // 2 < self.expected_in_return)
+        send.allow_pickup(RECEIVES_AS_MUCH if size // 2 < self.expected_in_return else IDLES)
         if filling is not None:
             send.wait_for_device(filling)
         if status == IN_PROGRESS:

@@ -16,7 +16,11 @@ cdef enum FrameKind:
     FRAME_CLOSING = 12
     FRAME_CLOSE = 13
     FRAME_CANCEL = 14
-    # 15 is FRAME_PICKUP, in links/frame.pxd.
+    # 15 is FRAME_PICKUP, in links/frame.pxd. In the rest, `number` is that of a stream.
+    FRAME_WINDOW = 16
+    FRAME_END = 17
+    FRAME_SUBSCRIBED = 18
+    FRAME_SKIP = 19
 
 # These share a byte with the flags in buffers/layout.pxd.
 cdef enum:
@@ -35,6 +39,7 @@ cdef enum:
     CONTEXT_MESSAGES = 0
     CONTEXT_CALLS = 1
     CONTEXT_REPLIES = 2
+    CONTEXT_ITEMS = 3  # of streams, whose number is the lower half of the tag
 
 cdef enum:
     INITIAL_MESSAGE_CREDIT = 16

@@ -39,6 +39,10 @@ static inline int aio_is_awaitable(PyObject *value) {
     return Py_TYPE(value)->tp_as_async && Py_TYPE(value)->tp_as_async->am_await;
 }
 
+static inline int aio_is_async_iterable(PyObject *value) {
+    return Py_TYPE(value)->tp_as_async && Py_TYPE(value)->tp_as_async->am_aiter;
+}
+
 /* Whether `callback` is the one with which asyncio's compiled task resumes. It asks its argument
  * for the result and nothing else, and does so much faster if that is a plain asyncio future. */
 static inline int aio_is_task_wakeup(PyObject *callback, PyObject *task_type) {

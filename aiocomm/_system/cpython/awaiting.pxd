@@ -7,6 +7,7 @@ cdef extern from "aiocomm/_system/cpython/awaiting.h":
     ctypedef object (*aio_step_fn)(object awaitable, bint has_one_holder, int* finished)
     void aio_install_await(PyTypeObject* kind, aio_step_fn step)
     bint aio_is_awaitable(object value)
+    bint aio_is_async_iterable(object value)
     bint aio_is_task_wakeup(object callback, object task_type)
 
 

@@ -12,7 +12,14 @@ cdef extern from "<sys/socket.h>" nogil:
     ssize_t recv(int fd, void* data, size_t length, int flags)
     ssize_t sendmsg(int fd, const msghdr* message, int flags)
     int shutdown(int fd, int how)
+    int setsockopt(int fd, int level, int option, const void* value, unsigned int length)
     enum: MSG_DONTWAIT, MSG_NOSIGNAL, SHUT_RDWR
+
+cdef extern from "<netinet/in.h>":
+    enum: IPPROTO_TCP
+
+cdef extern from "<netinet/tcp.h>":
+    enum: TCP_CORK
 
 cdef extern from "<sys/ioctl.h>" nogil:
     int ioctl(int fd, unsigned long request, ...)
@@ -35,6 +42,11 @@ cdef inline ssize_t socket_send_parts(int descriptor, iovec* parts, size_t count
 
 cdef inline ssize_t socket_receive(int descriptor, void* data, size_t room) noexcept nogil:
     return recv(descriptor, data, room, MSG_DONTWAIT)
+
+
+cdef inline void socket_cork(int descriptor, int is_corked) noexcept nogil:
+    """A corked socket sends only full packets, and the rest when it is uncorked or after 200 ms."""
+    setsockopt(descriptor, IPPROTO_TCP, TCP_CORK, &is_corked, sizeof(is_corked))
 
 
 cdef inline void socket_shut_down(int descriptor) noexcept nogil:
