@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any, Final, NamedTuple
 
-from numpy.typing import NDArray
+import numpy as np
 
 
 class Wildcard(enum.Enum):
@@ -52,11 +52,14 @@ class Message(NamedTuple):
 class Reference:
     """What `by_reference` returns. It holds the array's memory until it has been sent."""
 
-    __slots__ = ("array", "block")
+    __slots__ = ("array", "block", "is_tensor")
 
-    def __init__(self, array: NDArray[Any], block: object) -> None:
-        self.array = array
+    def __init__(self, array: Any, block: object, is_tensor: bool = False) -> None:
+        self.array = array  # With no block it is sent as it is, and may be data that holds others.
         self.block = block
+        self.is_tensor = is_tensor
 
     def __repr__(self) -> str:
+        if not isinstance(self.array, np.ndarray):
+            return f"by_reference(<{self.array.kind.cls.__name__}>)"
         return f"by_reference(<{self.array.dtype} array of shape {self.array.shape}>)"

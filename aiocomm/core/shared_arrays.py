@@ -12,9 +12,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike, NDArray
 
-from aiocomm._fast import as_array
-from aiocomm.arrays import describe_dtype
-from aiocomm.keywords import Tensor
+from aiocomm._fast import MAX_DEPTH, as_array
+from aiocomm.arrays import describe_dtype, is_torch_tensor
+from aiocomm.datatypes.kind import Encoded
+from aiocomm.datatypes.registry import find_kind
+from aiocomm.errors import LimitError
 from aiocomm.messages import Reference
 from aiocomm.transports.heap import SharedBlock, heap
 
@@ -65,7 +67,7 @@ def zeros(shape: _Shape, dtype: DTypeLike = float) -> NDArray[Any]:
     return _allocate(shape, dtype, zeroed=True)
 
 
-def by_reference(array: NDArray[Any] | Tensor) -> Reference:
+def by_reference(array: object) -> Reference:
     """Mark a shared array to be sent without copying it.
 
     A peer that uses shared memory gets a view of the same memory, so each side sees the other's
@@ -73,24 +75,59 @@ def by_reference(array: NDArray[Any] | Tensor) -> Reference:
 
     Args:
         array: An array from `empty` or `zeros`, one that came by reference, or a view of either.
+            Or a frame, a table, a sparse matrix, a masked array or an instance of a registered
+            class that holds such arrays. Its other parts are copied as usual.
 
     Returns:
         A marker that can stand anywhere in a message, or in a call's arguments or result.
 
     Raises:
-        TypeError: `array` is not an array.
-        ValueError: It is in private memory.
+        TypeError: `array` is none of those.
+        ValueError: All of it is in private memory.
     """
-    view = as_array(array)
-    if view is None:
+    if find_kind(type(array)) is not None:
+        marked: list[Reference] = []
+        reference = Reference(_mark_arrays(array, marked, 0), None)
+        is_private = not marked
+    elif (view := as_array(array)) is not None:
+        reference = Reference(view.view(), block_behind(view), is_torch_tensor(array))
+        is_private = reference.block is None and view.size > 0
+    else:
         raise TypeError(f"by_reference takes an array, not a {type(array).__name__}")
-    block = block_behind(view)
-    if block is None and view.size:
+    if is_private:
         raise ValueError(
-            "this array is in private memory; make it with aiocomm.empty() or aiocomm.zeros(), "
-            "or send it without by_reference"
+            f"this {type(array).__name__} is in private memory; make its array with "
+            "aiocomm.empty() or aiocomm.zeros(), or send it without by_reference"
         )
-    return Reference(view.view(), block)
+    return reference
+
+
+def _mark_arrays(data: Any, marked: list[Reference], depth: int) -> Any:
+    """Return what travels as `data` does, with references in the place of its shared arrays."""
+    if depth > MAX_DEPTH:
+        raise LimitError(f"the data is nested over {MAX_DEPTH} deep, the limit, or contains itself")
+    if type(data) is dict:
+        return {key: _mark_arrays(item, marked, depth + 1) for key, item in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)([_mark_arrays(item, marked, depth + 1) for item in data])
+    kind = find_kind(type(data))
+    if kind is not None:
+        count = len(marked)
+        state = kind.encode_apart(data, _is_shared) if kind.encode_apart else kind.encode(data)
+        state = _mark_arrays(state, marked, depth + 1)
+        return Encoded(kind, state) if len(marked) > count else data
+    if _is_shared(data):
+        data = by_reference(data)
+    if type(data) is Reference:
+        marked.append(data)
+    return data
+
+
+def _is_shared(data: Any) -> bool:
+    if not (isinstance(data, np.ndarray) or (is_torch_tensor(data) and data.is_cpu)):
+        return False
+    view = as_array(data)
+    return view is not None and block_behind(view) is not None
 
 
 def block_behind(array: NDArray[Any]) -> SharedBlock | None:

@@ -17,6 +17,9 @@ class Kind(NamedTuple):
     fields: tuple[str, ...] | None = None
     """If the state is just these attributes, the engine reads and sets them itself, which is
     quicker. It calls `decode` only with a state that has others."""
+    encode_apart: Callable[[Any, Callable[[Any], bool]], Any] | None = None
+    """For an `encode` that hides arrays among other bytes. This gives a state in which those that
+    pass the test stand by themselves."""
 
 
 class Encoded(NamedTuple):

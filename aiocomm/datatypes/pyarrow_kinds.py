@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
+from aiocomm.datatypes.checks import checked_array, checked_dict, listed
 from aiocomm.datatypes.kind import Joined, Kind
 
 # The numbers of some fields in the format's flatbuffers.
@@ -59,17 +62,43 @@ def _may_be_compressed(message: Any) -> bool:
     return not batch or follow(batch, _COMPRESSION_OF_BATCH) is not None
 
 
-def _validated(data: Any) -> Any:
+def _encode_apart(data: Any, is_wanted: Callable[[Any], bool]) -> tuple[Any, ...]:
+    """An IPC body is one piece of memory, so the wanted columns of plain numbers go beside it."""
+    apart = {}
+    for position, column in enumerate(data.columns):
+        is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        if is_number and not column.null_count and len(column):
+            chunks = [chunk.to_numpy() for chunk in getattr(column, "chunks", [column])]
+            if any(map(is_wanted, chunks)):
+                apart[position] = chunks
+    rest = data.select([each for each in range(data.num_columns) if each not in apart])
+    return _encode(rest), _encode(data.schema.empty_table()), apart
+
+
+def _decode(cls: Any, state: Any) -> Any:
+    if isinstance(state, tuple):
+        rest, empty, apart = state
+        columns = list(_decode(cls, rest).columns)
+        for position, chunks in sorted(checked_dict(apart).items()):
+            arrays = [pa.array(checked_array(chunk)) for chunk in listed(chunks)]
+            columns.insert(position, pa.chunked_array(arrays) if cls is pa.Table else arrays[0])
+        schema = _open(empty).schema
+        if [column.type for column in columns] != schema.types:
+            raise ValueError("columns that differ from their schema")
+        data = cls.from_arrays(columns, schema=schema)
+    else:
+        data = _open(state).read_all() if cls is pa.Table else _open(state).read_next_batch()
     data.validate(full=True)  # Arrow's compiled code trusts the offsets.
     return data
 
 
 KINDS = [
-    Kind("pyarrow.Table", pa.Table, _encode, lambda stream: _validated(_open(stream).read_all())),
     Kind(
-        "pyarrow.RecordBatch",
-        pa.RecordBatch,
+        f"pyarrow.{cls.__name__}",
+        cls,
         _encode,
-        lambda stream: _validated(_open(stream).read_next_batch()),
-    ),
+        functools.partial(_decode, cls),
+        encode_apart=_encode_apart,
+    )
+    for cls in (pa.Table, pa.RecordBatch)
 ]

@@ -25,7 +25,9 @@ cdef class Decoder(Unpacker):
             self.bytes_end = offset + size
             return PyBytes_FromStringAndSize(self.body.data + <size_t>offset, size)
         if code == EXT_REFERENCE:
-            return view_of_attachment(self.attachments, fields)
+            array = view_of_attachment(self.attachments, fields)
+            is_tensor = self.codec & GIVES_TENSORS and fields[-1] == WRITABLE_TENSOR
+            return as_tensor(array) if is_tensor else array
         return Unpacker.extension(self, code, fields)
 
     cdef object instance(self, name, state):

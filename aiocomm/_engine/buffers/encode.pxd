@@ -1,5 +1,6 @@
 cdef enum:
     MAX_ARRAY_META = MiB
+    WRITABLE_TENSOR = 2  # in the field of a reference that says whether it is writable
 
 cdef tuple PLAIN_DESCRIPTIONS
 cdef bytes MATRIX_MARK

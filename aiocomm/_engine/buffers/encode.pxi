@@ -227,14 +227,15 @@ cdef class Encoder(Packer):
         array, block = reference.array, reference.block
         payload.has_references = True
         if block is None or not payload.may_attach:
-            return self.write(array, 0)
+            return self.write(as_tensor(array) if reference.is_tensor else array, 0)
         if payload.attachments is None:
             payload.attachments = []
         payload.attachments.append(block)
+        is_writable = array.flags.writeable
         offset = <size_t>cnp.PyArray_DATA(<cnp.ndarray?>array) - (<MapPart?>block).address
         return self.write_extension(EXT_REFERENCE, (
             describe_dtype(array.dtype), array.shape, array.strides, len(payload.attachments) - 1,
-            offset, array.flags.writeable,
+            offset, WRITABLE_TENSOR if reference.is_tensor and is_writable else is_writable,
         ))
 
     cdef bint write_buffer(self, item) except -1:
