@@ -22,6 +22,7 @@ from aiocomm.collectives.rendezvous import server as rendezvous
 from aiocomm.collectives.rendezvous.security import new_secret
 from aiocomm.core.background import BackgroundLoop
 from aiocomm.dask.settings import tls_option
+from aiocomm.datatypes.registration import register_as_script_did
 from aiocomm.launch.failures import Raised
 from aiocomm.tls import TLS
 
@@ -106,7 +107,8 @@ class _Rank:
             self._report(error)
 
     async def _run(self) -> Any:
-        fn, args = pickle.loads(self._call)
+        fn, args, *registered = pickle.loads(self._call)
+        register_as_script_did(dict(registered))
         wants_worker = "dask_worker" in inspect.signature(fn).parameters
         extras = {"dask_worker": self._dask_worker} if wants_worker else {}
         async with self._comm as comm:

@@ -13,6 +13,7 @@ from distributed.protocol import pickle
 
 from aiocomm.collectives.communicator import Communicator
 from aiocomm.dask import rank as remote
+from aiocomm.datatypes.registration import MADE_BY_SCRIPT
 from aiocomm.errors import ConfigError, PeerFailedError, StateError
 from aiocomm.keywords import WorkerOptions
 from aiocomm.launch.failures import Failure
@@ -73,7 +74,7 @@ def run(
         raise StateError("the Dask client is closed")
     wanted = None if workers is None else _addresses(workers)
     try:
-        call = pickle.dumps((fn, args))
+        call = pickle.dumps((fn, args, *MADE_BY_SCRIPT.items()))
     except Exception as error:
         raise TypeError(
             f"Dask cannot pickle the function, its arguments or a global that it uses: {error}; "

@@ -36,7 +36,7 @@ _SCRIPTS = ("__main__", "__mp_main__")
 _MODEL_SLOTS = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
 MADE_BY_SCRIPT: dict[str, tuple[Any, ...]] = {}
-"""The arguments by name, for `spawn`, whose children import modules but do not run the script."""
+"""The arguments by name, for ranks that import the script's modules but do not run it."""
 
 
 def register_type(
@@ -49,7 +49,7 @@ def register_type(
     """Let instances of exactly `cls` be sent, and arrive as that class.
 
     Call it in the sender and in the receiver. It holds for every worker of the process. What a
-    script or a notebook registers also holds in the processes that it starts with `spawn`.
+    script or a notebook registers also holds in the ranks of its `spawn` and `aiocomm.dask.run`.
 
     Example:
         ```python
@@ -97,6 +97,13 @@ def register_type(
     if (frame := inspect.currentframe()) and frame.f_back and _is_script(frame.f_back.f_globals):
         MADE_BY_SCRIPT[name] = cls, encode, decode
     return cls
+
+
+def register_as_script_did(registered: dict[str, tuple[Any, ...]]) -> None:
+    """Take over another process's `MADE_BY_SCRIPT`, also for the processes that this one starts."""
+    for name, arguments in registered.items():
+        register_type(*arguments, name=name)
+    MADE_BY_SCRIPT.update(registered)
 
 
 def _is_script(namespace: dict[str, Any]) -> bool:

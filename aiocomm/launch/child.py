@@ -14,7 +14,7 @@ import uvloop
 
 from aiocomm._system.linux import descriptors
 from aiocomm.collectives.startup import init
-from aiocomm.datatypes.registration import MADE_BY_SCRIPT, register_type
+from aiocomm.datatypes.registration import MADE_BY_SCRIPT, register_as_script_did
 from aiocomm.keywords import WorkerOptions
 from aiocomm.launch.failures import Raised
 
@@ -86,9 +86,7 @@ def main(call_descriptor: int, report_descriptor: int) -> int:
             # Open it anew, because the ranks share the position of the inherited descriptor.
             with open(descriptors.path_of(call_descriptor), "rb") as call:
                 sys.argv[:], cells, registered, fn, args, options = pickle.load(call)
-            for name, arguments in registered.items():
-                register_type(*arguments, name=name)
-            MADE_BY_SCRIPT.update(registered)  # for its own children
+            register_as_script_did(registered)
             is_loading = False
             os.close(call_descriptor)
             linecache.cache.update(cells)

@@ -1,6 +1,8 @@
 """`aiocomm.dask.run`, with the scheduler and the workers on the test's own loop."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -152,3 +154,23 @@ async def test_mistakes_are_refused_before_any_rank_starts():
     async with cluster_on_this_loop(0) as (client, _):
         with pytest.raises(aiocomm.StateError, match="no workers"):
             await run(client, wait_for_ever)
+
+
+REGISTERING_SCRIPT = """
+import dataclasses, distributed, aiocomm, aiocomm.dask
+
+@aiocomm.register_type
+@dataclasses.dataclass
+class Share:
+    size: int
+
+async def work(comm):
+    return await comm.allgather(Share(comm.rank))
+
+with distributed.Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
+    assert aiocomm.dask.run(client, work) == [[Share(0), Share(1)]] * 2
+"""
+
+
+def test_what_a_script_registers_holds_on_the_workers():
+    assert subprocess.run([sys.executable, "-c", REGISTERING_SCRIPT], timeout=100).returncode == 0
