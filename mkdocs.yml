@@ -99,6 +99,7 @@ nav:
       - Topics:
           - reference/messages.md
           - reference/calls.md
+          - reference/streams.md
           - reference/collectives.md
           - reference/shared-arrays.md
           - reference/remote-memory.md
@@ -110,6 +111,7 @@ nav:
       - API:
           - reference/api/worker.md
           - reference/api/endpoint.md
+          - reference/api/streams.md
           - reference/api/communicator.md
           - reference/api/shared-arrays.md
           - reference/api/errors.md

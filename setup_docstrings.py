@@ -16,6 +16,8 @@ from Cython.Compiler import Nodes
 from Cython.Compiler.Main import Context
 from Cython.Compiler.StringEncoding import EncodedString
 
+_DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
 
 def cythonize_with_docstrings(extensions: list[Any], *, build_dir: str, **options: Any) -> Any:
     """Call `cythonize`, giving each module the docstrings of the stub beside its `.pyx` file."""
@@ -43,7 +45,7 @@ def cythonize_with_docstrings(extensions: list[Any], *, build_dir: str, **option
 def _read(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield the qualified name and the docstring of everything that has one in a stub."""
     for node in scope.body:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
+        if isinstance(node, _DEFINITIONS) and (text := ast.get_docstring(node)):
             yield prefix + node.name, text
         if isinstance(node, ast.ClassDef):
             yield from _read(node, f"{prefix}{node.name}.")

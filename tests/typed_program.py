@@ -47,6 +47,17 @@ async def mistakes(comm: aiocomm.Communicator, endpoint: aiocomm.Endpoint) -> No
     await endpoint.send(b"", complete="remotely")  # flagged
 
 
+async def streams(endpoint: aiocomm.Endpoint) -> None:
+    tokens: aiocomm.Stream[str] = endpoint.stream("generate", "prompt")
+    async with tokens:
+        async for token in tokens:
+            assert_type(token, str)
+    async with endpoint.subscribe("weights", when_slow="skip") as updates:
+        assert_type(updates.skipped, int)
+    await endpoint.worker.topic("weights", retain=True).publish(1)
+    await endpoint.stream("generate")  # flagged
+
+
 async def results(comm: aiocomm.Communicator, x: NDArray[np.float32], out: bytearray) -> None:
     assert_type(await comm.allreduce(x), NDArray[np.float32])
     assert_type(await comm.allreduce(x, "avg", out=x), NDArray[np.float32])

@@ -10,7 +10,7 @@ from tests.streams.helpers import Source, collect
 from tests.support import until
 
 WINDOW, END, SUBSCRIBED, SKIP = range(16, 20)
-CALLS, REPLIES, ITEMS = 1, 2, 3
+CALLS, ITEMS = 1, 3
 RESULTS, UPLOAD = 2, 3  # the numbers of an endpoint's first call that has streams
 
 BROKEN = {
@@ -24,9 +24,9 @@ BROKEN = {
 }
 
 
-def call_frame(terms, *arguments, keywords=None, number=1):
-    meta = msgpack.packb([terms, keywords, *arguments])
-    tag = aiocomm._fast.code_of_name("echo") << 32 | number
+def call_frame(terms, *arguments, handler="echo"):
+    meta = msgpack.packb([terms, None, *arguments])
+    tag = aiocomm._fast.code_of_name(handler) << 32 | 1
     return frame(MESSAGE, meta, format=STRUCTURE, context=CALLS, number=len(meta), tag=tag)
 
 

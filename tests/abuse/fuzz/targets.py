@@ -16,6 +16,8 @@ from aiocomm.federated import xgboost_wire
 from aiocomm.testing import ScriptedLink, ScriptedTransport, endpoint_pair
 from tests.datatypes.samples import every_kind
 from tests.engine.test_bad_frames import BROKEN, DATA, MESSAGE, begin, deliver, frame
+from tests.streams import test_bad_frames as streams
+from tests.streams.helpers import Source, collect
 
 # Inputs are cut here, and each piece gets its true length, which mutation would seldom keep.
 CUT = b"\xa5CUT"
@@ -89,22 +91,26 @@ def touch(data):
 
 @contextlib.asynccontextmanager
 async def frames():
-    """Through a real socket, to an endpoint that has receives, sends and a call under way."""
+    """Through a real socket, to an endpoint that has receives, sends, calls and streams under way."""
 
     async def feed(data):
         client, server = await other.connect(location), await worker.accept()
         guarded = np.zeros(300, np.uint8)
         requests = [server.recv_into(guarded[100:200]), server.recv(aiocomm.ANY), server.flush()]
         requests += [server.send(b"?", complete="matched"), server.call("echo", 1), server.recv(1)]
+        readers = [server.stream("echo", Source()()), server.subscribe("t", "skip")]
+        requests += map(collect, readers)
         raw = client._link.socket
         raw.sendall(b"".join(map(with_true_length, data.split(CUT))) if CUT in data else data)
         raw.shutdown(socket.SHUT_WR)
+        requests += [topic.publish(bytes(size)) for size in (1, 1000)]
         for request in requests:
             with contextlib.suppress(aiocomm.AiocommError):
                 touch(await request)
         for endpoint in client, server:
             endpoint.abort()
             await endpoint.wait_closed()
+        assert topic.subscribers == 0
         assert not guarded[:100].any() and not guarded[200:].any()
         held = worker.statistics()
         assert (held.unread_messages, held.committed_bytes) == (0, 0), held
@@ -112,7 +118,8 @@ async def frames():
     options = {"shared_memory": False, **SMALL}
     async with aiocomm.Worker(**options) as worker, aiocomm.Worker(**options) as other:
         worker.register("echo", lambda *arguments, **keywords: arguments)
-        location = await worker.listen()
+        worker.register("relay", lambda items: items)
+        topic, location = worker.topic("t", retain=True), await worker.listen()
         yield feed
 
 
@@ -175,7 +182,13 @@ def _frame_seeds():
         [frame(MESSAGE, call, format=1, context=1, number=len(call), tag=tag), frame(14, tag=tag)],
         *([begin(5, flags=8), frame(kind, number=1, tag=325)] for kind in range(3, 15)),
     ]
-    return [CUT.join(each) for each in [*valid, *BROKEN.values()]]
+    items = [frame(MESSAGE, b"ab", context=3, tag=number) for number in (2, 3, 4)]
+    items += [begin(5000, context=3, tag=4, flags=8)]
+    for terms in ["relay", "stream", 2, 1, 9, 0], ["t", "skip", 2, 1, 0, None]:
+        opening = streams.call_frame(terms, None, handler="relay")
+        for kind in range(16, 20):
+            valid += [[opening, *items, frame(kind, context=1, number=n, tag=1)] for n in (2, 3, 4)]
+    return [CUT.join(each) for each in [*valid, *BROKEN.values(), *streams.BROKEN.values()]]
 
 
 def _handshake_seeds():
