@@ -91,7 +91,7 @@ def touch(data):
 
 @contextlib.asynccontextmanager
 async def frames():
-    """Through a real socket, to an endpoint that has receives, sends, calls and streams under way."""
+    """Through a real socket, to an endpoint with receives, sends, calls and streams under way."""
 
     async def feed(data):
         client, server = await other.connect(location), await worker.accept()
