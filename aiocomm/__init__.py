@@ -30,6 +30,10 @@ from aiocomm.errors import (
 )
 from aiocomm.launch.spawning import spawn
 from aiocomm.messages import ANY, Message, Status
+from aiocomm.pools.client import Client
+from aiocomm.pools.executor import Executor
+from aiocomm.pools.joblib_hook import register_with_joblib as _register_with_joblib
+from aiocomm.pools.pool import Pool
 from aiocomm.tls import TLS
 
 __version__ = "0.1.0"
@@ -42,16 +46,19 @@ __all__ = [
     "Address",
     "AiocommError",
     "AuthenticationError",
+    "Client",
     "Communicator",
     "ConfigError",
     "DiscardedError",
     "Endpoint",
     "EndpointClosedError",
+    "Executor",
     "LimitError",
     "Message",
     "MismatchError",
     "NotSupportedError",
     "PeerFailedError",
+    "Pool",
     "ProtocolError",
     "Region",
     "RemoteError",
@@ -73,3 +80,5 @@ __all__ = [
     "unique_id",
     "zeros",
 ]
+
+_register_with_joblib()

@@ -131,6 +131,7 @@ include "_engine/endpoints/engine.pxd"
 include "_engine/endpoints/channel.pxd"
 include "_engine/endpoints/worker.pxd"
 include "_engine/endpoints/endpoint.pxd"
+include "_engine/endpoints/promise.pxd"
 
 include "_engine/collectives/signature.pxd"
 include "_engine/collectives/arithmetic.pxd"

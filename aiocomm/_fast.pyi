@@ -353,6 +353,18 @@ class Engine:
     def pause(self) -> Request[None]: ...
     def open_context(self, ranks: dict[int, int] | None = None) -> Context: ...
 
+@final
+class Promise:
+    """An operation that Python code completes. `on_cancel` says whether cancelling took effect."""
+
+    def __new__(
+        cls, engine: Engine, convert: Callable[[Any], Any], on_cancel: Callable[[], bool]
+    ) -> Self: ...
+    def make_request(self) -> Request[Any]: ...
+    def expect_from(self, endpoint: EndpointBase) -> None: ...
+    def set_result(self, unconverted: object) -> None: ...
+    def set_error(self, error: BaseException) -> None: ...
+
 # Links
 
 class LinkStatus(enum.IntEnum):
@@ -1105,6 +1117,10 @@ class Stream(Generic[_T_co]):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None: ...
+    def _close(self) -> None: ...
+
+def place_of_upload(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int | str | None:
+    """The position or the keyword of the one argument that is an async iterable, if any."""
 
 @final
 class Subscription(Stream[_T_co]):

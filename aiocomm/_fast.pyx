@@ -37,7 +37,7 @@ from aiocomm.datatypes.refusals import check_is_plain_container, locate, locate_
 from aiocomm.datatypes.registry import KIND_OF_CLASS, KIND_OF_NAME, find_kind, kind_named
 from aiocomm.errors import (
     AbortedError, AccessError, EndpointClosedError, LimitError, MismatchError, NotSupportedError,
-    ProtocolError, RemoteError, StateError, TruncatedError, WouldBlockError,
+    ProtocolError, RemoteError, StateError, TruncatedError, WouldBlockError, unrun_call,
 )
 from aiocomm.storages import storage_internals
 
@@ -117,6 +117,7 @@ include "_engine/endpoints/engine.pxi"
 include "_engine/endpoints/channel.pxi"
 include "_engine/endpoints/worker.pxi"
 include "_engine/endpoints/endpoint.pxi"
+include "_engine/endpoints/promise.pxi"
 
 include "_engine/collectives/signature.pxi"
 include "_engine/collectives/arithmetic.pxi"

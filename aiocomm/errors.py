@@ -88,6 +88,15 @@ class AbortedError(AiocommError, RuntimeError):
 class EndpointClosedError(AiocommError, ConnectionError):
     """One of the two sides closed the endpoint on purpose."""
 
+    _is_unrun: bool = False  # `unrun_call` sets it.
+
+
+def unrun_call(message: str) -> EndpointClosedError:
+    """Make the error of a call that a closing peer is known not to have run."""
+    error = EndpointClosedError(message)
+    error._is_unrun = True
+    return error
+
 
 class PeerFailedError(AiocommError, ConnectionError):
     """The peer died, aborted or could not be reached.

@@ -115,6 +115,10 @@ class BackgroundLoop(Generic[_T]):
     def stop(self) -> None:
         """Cancel `main`, and block until the thread has ended."""
         self.cancel()
+        self.join()
+
+    def join(self) -> None:
+        """Block until the thread has ended."""
         if self._pid == os.getpid():
             self._thread.join()
 

@@ -189,11 +189,14 @@ class ReconnectingConnection:
         self._last_endpoint, self._connected_at = endpoint, time.monotonic()
         self._was_dropped = self._is_loss_handled = False
 
-    def keep_up(self) -> None:
-        """From now on, dial whenever the connection is down, even if no caller is waiting."""
+    def keep_up(self, on_dialled: Callable[[Exception | None], None] = lambda _: None) -> None:
+        """From now on, dial whenever the connection is down, even if no caller is waiting.
+
+        `on_dialled` gets None each time that it has come up, and each refusal.
+        """
         if not self._is_kept_up:
             self._is_kept_up = True
-            self._start_task(self._dial_after_each_loss)
+            self._start_task(lambda: self._dial_after_each_loss(on_dialled))
 
     def drop(self, endpoint: Endpoint | None = None) -> None:
         """Abort `endpoint`, by default the current one, so that the next call gets a new one."""
@@ -232,12 +235,12 @@ class ReconnectingConnection:
             self._dialling = self._start_task(self._dial)
         return self._dialling
 
-    async def _dial_after_each_loss(self) -> None:
+    async def _dial_after_each_loss(self, on_dialled: Callable[[Exception | None], None]) -> None:
         while self._final_error is None:
             if (endpoint := self.endpoint) is not None:
                 await endpoint.wait_closed()
             else:
-                await self._start_dialling()
+                on_dialled(await self._start_dialling())
 
     async def _dial(self) -> Exception | None:
         """Bring the connection up, or return the error that trying again would not cure."""

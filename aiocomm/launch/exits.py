@@ -39,13 +39,17 @@ class RankExit:
         return self.returncode if self.returncode >= 0 else 128 - self.returncode
 
     def __str__(self) -> str:
-        if self.returncode >= 0:
-            return f"rank {self.rank} exited with status {self.returncode}"
-        try:
-            name = signal.Signals(-self.returncode).name
-        except ValueError:
-            name = f"signal {-self.returncode}"
-        return f"rank {self.rank} was killed by {name}"
+        return f"rank {self.rank} {describe_end(self.returncode)}"
+
+
+def describe_end(returncode: int) -> str:
+    """Say how a process ended, in words that can follow its name."""
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    try:
+        return f"was killed by {signal.Signals(-returncode).name}"
+    except ValueError:
+        return f"was killed by signal {-returncode}"
 
 
 def first_failure(exits: Iterable[RankExit]) -> RankExit | None:

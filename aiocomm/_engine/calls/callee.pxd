@@ -38,6 +38,7 @@ cdef class Callee(Consumer):
     cdef StreamTable streams
     cdef dict queues  # by handler
     cdef dict invocations  # by tag
+    cdef Py_ssize_t unanswered  # calls whose handler has started, and whose reply has not left
 
     cdef inline bint can_reply(self) noexcept
     cdef inline Operation send_reply(self, list answer, uint64_t tag)
@@ -56,10 +57,11 @@ cdef class Invocation(Operation):
     cdef Inlet upload
     cdef Outlet results
     cdef Operation send
-    cdef bint is_unwanted, sends_result
+    cdef bint is_unwanted, has_run, sends_result
 
     cdef int start(self) except -1
     cdef int invoke(self, Receive receive) except -1
+    cdef inline void note_run(self) noexcept
     cdef int run_handler(self, list call) except -1
     cdef int watch(self, task) except -1
     cdef int cancel_task(self) except -1

@@ -187,7 +187,7 @@ cdef class Invocation(Operation):
         cdef Handler handler = self.calls.handler
         if self.is_unwanted:
             return self.reply(CANCELLED_REPLY)
-        if self.callee.dispatcher.is_closing and not handler.is_serial:
+        if (self.callee.dispatcher.is_closing or self.peer.closed_here) and not handler.is_serial:
             return self.reply(None)
         if type(call) is not list or len(<list>call) < 2:
             return self.reply(MALFORMED_REPLY)
@@ -197,6 +197,7 @@ cdef class Invocation(Operation):
             if not self.callee.can_reply():
                 return self.end()  # its streams could never begin
             if terms.subscribes():
+                self.note_run()
                 return self.subscribe(terms)
             name = terms.name
         if type(name) is not str:
@@ -205,7 +206,12 @@ cdef class Invocation(Operation):
             return self.reply(["LookupError", f"no handler is registered as {name[:200]!r}", ""])
         if terms is not None:
             self.open_streams(terms, <list>call)
+        self.note_run()
         return self.run_handler(<list>call)
+
+    cdef inline void note_run(self) noexcept:
+        self.has_run = True
+        self.callee.unanswered += 1
 
     cdef int run_handler(self, list call) except -1:
         cdef Handler handler = self.calls.handler
@@ -331,7 +337,9 @@ cdef class Invocation(Operation):
     cdef int on_reply_done(self) except -1:
         cdef Operation send = self.send
         self.send = None
-        if send is not None and send.state == FAILED and self.callee.can_reply():
+        if send is None or send.state == FINISHED:
+            self.callee.unanswered -= self.has_run
+        elif send.state == FAILED and self.callee.can_reply():
             return self.on_reply_failed(send.outcome)
         return self.end()
 

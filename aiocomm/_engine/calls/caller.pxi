@@ -20,7 +20,7 @@ cdef class Call(Operation):
         if self.send is not None and self.send.state == FAILED:
             self.reply = None
             reply.cancel()
-            return self.fail(self.send.outcome)
+            return self.fail(self.explain(self.send.outcome, False))
         if reply.state == PENDING:
             return 0
         self.reply = None
@@ -32,7 +32,7 @@ cdef class Call(Operation):
         if reply.state != FINISHED:
             if self.abandoned and self.peer.closed_here:
                 return self.finish(None)  # only the result is lost, which nobody wanted
-            return self.fail(reply.outcome)
+            return self.fail(self.explain(reply.outcome, True))
         try:
             answer = reply.consume()
         except Exception as error:
@@ -41,10 +41,21 @@ cdef class Call(Operation):
             return self.finish((<list>answer)[0])
         return self.fail(self.remote_error(answer))
 
+    cdef object explain(self, error, bint has_left):
+        """The error of a call that got no reply. It says so if the call cannot have run."""
+        if type(error) is not EndpointClosedError or self.peer.closed_here:
+            return error
+        if (
+            not has_left or self.caller.peer_has_answered_all
+            or self.caller.sender.peer_closed_before(self.messages_before)
+        ):
+            return unrun_call(str(error))
+        return error
+
     cdef object remote_error(self, answer):
         peer = self.peer.name
         if answer is None:
-            return EndpointClosedError(f"{peer} is closing, so it did not run the call")
+            return unrun_call(f"{peer} is closing, so it did not run the call")
         if type(answer) is not list or [type(part) for part in answer] != [str] * 3:
             return self.peer.protocol_error("a malformed reply")
         type_name, text, trace = answer
@@ -91,6 +102,9 @@ cdef class Caller:
         self.sender = sender
         self.receiver = receiver
 
+    cdef inline void on_peer_closed(self, bint has_answered_all) noexcept:
+        self.peer_has_answered_all = has_answered_all
+
     cdef Request call(self, name, tuple arguments, dict keywords, bint is_internal):
         if not isinstance(name, str):
             raise TypeError(f"a handler's name is a str, not a {type(name).__name__}")
@@ -101,6 +115,8 @@ cdef class Caller:
 
     cdef Request start(self, str name, uint32_t code, list message, bint is_internal):
         cdef Call call = Call.__new__(Call)
+        call.caller = self
+        call.messages_before = self.sender.messages_sent
         call.peer = self.sender.peer
         call.scheduler = call.peer.scheduler
         call.is_internal = is_internal

@@ -67,3 +67,7 @@ cdef object find_upload(tuple arguments, dict keywords):
             f"only one argument may be an async iterable, and {len(places)} are; merge them"
         )
     return places[0]
+
+
+def place_of_upload(tuple arguments not None, dict keywords not None):
+    return find_upload(arguments, keywords)

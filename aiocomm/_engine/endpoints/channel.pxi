@@ -50,6 +50,7 @@ cdef class Channel(Sink):
             self.sender.on_peer_closing(header.tag)
             return self.streams.stop_sending()
         if kind == FRAME_CLOSE:
+            self.caller.on_peer_closed(header.number == 1)
             self.peer.link.fail(EndpointClosedError(f"{self.peer.name} closed the endpoint"))
             return 0
         if kind == FRAME_CANCEL:

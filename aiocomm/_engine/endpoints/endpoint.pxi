@@ -240,7 +240,7 @@ cdef class EndpointBase(ReceiveBase):
 
     @critical
     def _say_goodbye(self):
-        self.sender.say_goodbye()
+        self.sender.say_goodbye(self.channel.callee.unanswered == 0)
 
     @critical
     def _fail_everything(self, error):

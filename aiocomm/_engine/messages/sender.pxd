@@ -6,6 +6,7 @@ cdef class Goodbye(Control):
 @cython.final
 cdef class Sender(Outflow):
     cdef Flushes flushes
+    cdef bint is_peer_closing
     cdef uint64_t expected_in_return  # the most that the exchange which is starting will receive
 
     cdef inline Request send(self, uint32_t context, data, tag, complete)
@@ -20,10 +21,11 @@ cdef class Sender(Outflow):
 
     cdef int on_answer(self, uint8_t kind, uint32_t number) except -1
     cdef int on_peer_closing(self, uint64_t messages_received) except -1
+    cdef inline bint peer_closed_before(self, uint64_t messages) noexcept
 
     cdef list unfinished_sends(self)
     cdef list queued_sends(self)
     cdef int end(self, error) except -1
     cdef list take_unstarted_sends(self)
     cdef int fail_purged(self, list sends, error) except -1
-    cdef int say_goodbye(self) except -1
+    cdef int say_goodbye(self, bint has_answered_all) except -1

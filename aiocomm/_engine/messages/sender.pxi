@@ -171,10 +171,15 @@ cdef class Sender(Outflow):
         return self.refund_surplus()
 
     cdef int on_peer_closing(self, uint64_t messages_received) except -1:
+        self.is_peer_closing = True
         self.count_confirmed(messages_received)
         return self.end(EndpointClosedError(
             f"{self.peer.name} closed the endpoint before this could reach it"
         ))
+
+    cdef inline bint peer_closed_before(self, uint64_t messages) noexcept:
+        """Whether the peer has said that it took no more than the first `messages`."""
+        return self.is_peer_closing and self.messages_confirmed <= messages
 
     # Ending.
 
@@ -226,14 +231,14 @@ cdef class Sender(Outflow):
             self.peer.link.drain()
         return 0
 
-    cdef int say_goodbye(self) except -1:
+    cdef int say_goodbye(self, bint has_answered_all) except -1:
         cdef Goodbye goodbye = Goodbye.__new__(Goodbye)
         # The goodbye waits by retrying, so what it waits for must be in the link's queue too.
         self.peer.link.allow_pickups(False)
         self.peer.link.end_pickup()
         goodbye.peer = self.peer
         goodbye.outflow = self
-        goodbye.header = make_header(FRAME_CLOSE, 0, 0)
+        goodbye.header = make_header(FRAME_CLOSE, has_answered_all, 0)
         self.peer.submit_control(goodbye)
         self.peer.stop_control_frames()
         return 0

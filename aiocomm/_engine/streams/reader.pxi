@@ -32,6 +32,9 @@ cdef class Stream:
     async def aclose(self):
         self.close()
 
+    def _close(self):
+        self.close()
+
     cdef int close(self) except -1:
         cdef Scheduler scheduler = self.inlet.scheduler
         if scheduler.forked:

@@ -20,12 +20,17 @@ def wrap(*command: str) -> list[str]:
     return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
 
 
-def _become(parent: str, *command: str) -> None:
+def tie_to(parent: int) -> None:
+    """Have the kernel kill this process when the thread of `parent` that started it ends."""
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)):
-        sys.exit(f"cannot tie this rank to its launcher: {os.strerror(ctypes.get_errno())}")
+        sys.exit(f"cannot tie this process to its parent: {os.strerror(ctypes.get_errno())}")
     # No signal comes from a parent that died before the call above.
-    if os.getppid() != int(parent):
+    if os.getppid() != parent:
         sys.exit(1)
+
+
+def _become(parent: str, *command: str) -> None:
+    tie_to(int(parent))
     # Python ignores these two, and exec would pass that on.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

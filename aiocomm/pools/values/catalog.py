@@ -1,0 +1,220 @@
+"""Packs a pool's calls, and finds the definitions that they need."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from aiocomm._system.cpython.processes import CachedFunction
+from aiocomm.pools.values import functions, mirror
+from aiocomm.pools.values.definitions import Code, Definition, Global, ImportPath, Installer
+from aiocomm.pools.values.forms import CallParts, Key, Packed, Revision
+from aiocomm.pools.values.pickler import ValuePickler
+from aiocomm.pools.values.results import ATOMS
+
+_T = TypeVar("_T")
+
+# A program may make functions and classes without end, so each cache starts again at this size.
+_MOST_CACHED = 1024
+_IS_REENTRANT = {type(threading.Lock()): False, type(threading.RLock()): True}
+
+
+class Catalog:
+    """Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._path = ImportPath()
+        self._named: dict[Key, Definition] = {}
+        self._code: dict[int, Code] = {}  # The key is the id of the function or class.
+        self._outlines: dict[tuple[int, int], tuple[Any, functions.Outline, list[Definition]]] = {}
+        self._targets: dict[object, tuple[bytes, Sequence[Definition]]] = {}
+        self._spare_picklers: list[_CallPickler] = []
+
+    def pack_call(
+        self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any], is_thorough: bool
+    ) -> CallParts:
+        """`function` is None for a method. With `is_thorough`, large globals are compared too."""
+        target: bytes | None = None
+        uses: Sequence[Definition] = ()
+        if type(function) in (types.FunctionType, types.BuiltinFunctionType, type):
+            target, uses = self._targets.get(function) or self._pack_target(function)
+            if target is not None:
+                function = None
+        if function is None and not kwargs and ATOMS.issuperset(map(type, args)):
+            packed: Packed = pickle.dumps((args, None, None), 5), ()
+        else:
+            packed, more = self._pack((args, kwargs, function))
+            uses = [*uses, *more]
+        return target, packed, self._revisions_of(uses, is_thorough), None
+
+    def pack_item(self, item: object) -> tuple[Packed, Sequence[Revision]]:
+        packed, uses = self._pack(item)
+        return packed, self._revisions_of(uses, False)
+
+    def _pack_target(self, function: Any) -> tuple[bytes | None, Sequence[Definition]]:
+        """Pickle a function for many calls, unless it holds values that could change."""
+        if isinstance(function, types.FunctionType):
+            holds_values = not functions.is_found_by_name(function) and (
+                function.__closure__
+                or function.__defaults__
+                or function.__kwdefaults__
+                or vars(function)
+                or not functions.has_module_globals(function)
+            )
+        else:
+            owner = getattr(function, "__self__", sys)
+            holds_values = not isinstance(function, type) and not isinstance(owner, type(sys))
+        if holds_values:
+            return None, ()
+        (data, buffers), uses = self._pack(function)
+        if buffers:
+            return None, ()
+        return _remember(self._targets, function, (data, uses))
+
+    def _pack(self, value: object, whole: object = None) -> tuple[Packed, Sequence[Definition]]:
+        try:
+            pickler = self._spare_picklers.pop()
+        except IndexError:
+            pickler = _CallPickler(self)
+        pickler.whole = whole
+        packed = pickler.pack(value, True)
+        uses, pickler.uses, pickler.whole = pickler.uses, [], None
+        self._spare_picklers.append(pickler)
+        return packed, uses
+
+    def _revisions_of(self, uses: Iterable[Definition], is_thorough: bool) -> list[Revision]:
+        revisions: list[Revision] = []
+        with self._lock:
+            self._gather((self._path, *uses), is_thorough, set(), revisions)
+        return revisions
+
+    def _gather(
+        self,
+        definitions: Iterable[Definition],
+        is_thorough: bool,
+        seen: set[Definition],
+        revisions: list[Revision],
+    ) -> None:
+        for definition in definitions:
+            if definition not in seen:
+                seen.add(definition)
+                definition.refresh(self._pack_definition, is_thorough)
+                if definition.uses:
+                    self._gather(definition.uses, is_thorough, seen, revisions)
+                if definition.revision is not None:
+                    revisions.append(definition.revision)
+
+    def _pack_definition(self, value: object, whole: object) -> tuple[Packed, Sequence[Definition]]:
+        return self._pack(value, whole if whole is not None else mirror.Absent)
+
+    # The pickler asks for these.
+
+    def known_code(self, value: object) -> Code | None:
+        return self._code.get(id(value))
+
+    def add_code(self, value: object) -> Code:
+        with self._lock:
+            return self.known_code(value) or _remember(self._code, id(value), Code(value))
+
+    def global_named(self, namespace: dict[str, Any], name: str) -> Definition:
+        key = namespace["__name__"], name
+        with self._lock:
+            known = self._named.get(key)
+            if not (isinstance(known, Global) and known.namespace is namespace):
+                known = self._named[key] = Global(namespace, name)
+            return known
+
+    def outline(self, function: types.FunctionType) -> tuple[functions.Outline, list[Definition]]:
+        code, namespace = function.__code__, function.__globals__
+        key = id(code), id(namespace)
+        if (known := self._outlines.get(key)) is None:
+            outline = functions.outline_of(function)
+            uses = [self.global_named(namespace, name) for name in outline.global_names]
+            # A notebook keeps its cells' text here, with no file time, and tracebacks need it.
+            cached: Any = linecache.cache.get(code.co_filename, ())
+            if cached[1:2] == (None,):
+                source = Installer(mirror.set_source, code.co_filename, cached[2])
+                uses.append(Definition(code.co_filename, source))
+            known = _remember(self._outlines, key, ((code, namespace), outline, uses))
+        return known[1], known[2]
+
+
+def _remember(cache: dict[Any, _T], key: object, value: _T) -> _T:
+    if len(cache) >= _MOST_CACHED:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+class _CallPickler(ValuePickler):
+    """Refers to definitions by number, and notes which it has met.
+
+    Attributes:
+        whole: The function or class to pickle itself. It is None for a call's own values.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__()
+        self._catalog = catalog
+        self.uses: list[Definition] = []
+        self.whole: object = None
+
+    def reduce_code(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _IS_REENTRANT and self.whole is not None:
+            return mirror.make_lock, (_IS_REENTRANT[kind],)
+        if not (kind is types.FunctionType or kind is CachedFunction or issubclass(kind, type)):
+            return NotImplemented
+        definition = self._catalog.known_code(value)
+        if definition is None and value is not self.whole:
+            reduced = self._reduce_by_value(value)
+            if not _is_definition(value, reduced):
+                return reduced
+            definition = self._catalog.add_code(value)
+        if definition is not None and value is not self.whole:
+            self.uses.append(definition)
+            return mirror.look_up, (definition.key,)
+        make, arguments, *rest = self._reduce_by_value(value)
+        module = sys.modules.get(value.__module__)
+        # The process may look it up by name, as `pickle` does.
+        if module is not None and getattr(module, value.__name__, None) is value:
+            self.uses.append(self._catalog.global_named(vars(module), value.__name__))
+        return mirror.adopt, (mirror.key_of(value), make, arguments), *rest
+
+    def _reduce_by_value(self, value: Any) -> Any:
+        """Return NotImplemented if a process can import it."""
+        name = getattr(value, "__module__", None)
+        can_import = isinstance(name, str) and functions.can_import(name)
+        if type(value) is CachedFunction:
+            if can_import and functions.is_found_by_name(value):
+                return NotImplemented
+            return mirror.make_cached_function, (value.__wrapped__, value.cache_parameters())
+        if not can_import and name != "__main__" and name in sys.modules:
+            _pickle_by_value(sys.modules[name])
+        is_ours = type(value) is types.FunctionType and functions.has_module_globals(value)
+        if not is_ours or (can_import and functions.is_found_by_name(value)):
+            return cloudpickle.Pickler.reducer_override(self, value)
+        outline, uses = self._catalog.outline(value)
+        self.uses += uses
+        return functions.reduce_function(value, outline)
+
+
+_pickle_by_value = functools.cache(cloudpickle.register_pickle_by_value)
+
+
+def _is_definition(value: Any, reduced: Any) -> bool:
+    """Whether it should stay one object in a process. Other functions go with each call."""
+    if reduced is NotImplemented:
+        return False
+    if isinstance(value, type):
+        return len(reduced) > 2  # Otherwise it is built in, like the type of None.
+    return "." not in getattr(value, "__qualname__", ".") and functions.is_found_by_name(value)

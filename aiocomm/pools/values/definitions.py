@@ -1,0 +1,133 @@
+"""The kinds of thing that each process needs only once, and how a change in each is noticed."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import operator
+import re
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from aiocomm.pools.values import mirror
+from aiocomm.pools.values.forms import Key, Packed, Revision, size_of
+from aiocomm.pools.values.functions import cell_contents, is_found_by_name
+from aiocomm.pools.values.mirror import Absent
+from aiocomm.pools.values.results import ATOMS
+
+LARGE_GLOBAL_BYTES = 64 << 10
+
+_UNCHANGING = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, re.Pattern)
+_versions = itertools.count(1)
+
+Packer: TypeAlias = Callable[[object, object], tuple[Packed, Sequence["Definition"]]]
+"""Takes a value and the function or class to pickle whole. Also gives the definitions it uses."""
+
+
+class Definition:
+    """Something that does not change, and whose pickle installs it."""
+
+    def __init__(self, key: Key, value: object) -> None:
+        self.key = key
+        self.value = value
+        self.revision: Revision | None = None
+        self.uses: Sequence[Definition] = ()
+
+    def refresh(self, pack: Packer, is_thorough: bool) -> None:
+        """Make a new revision if it has changed. `is_thorough` allows a slow look."""
+        if self.revision is None:
+            self.revision = self._revise(pack, self.value)
+
+    def _revise(self, pack: Packer, value: object, whole: object = None) -> Revision:
+        try:
+            packed, self.uses = pack(value, whole)
+        except Exception as error:
+            self.uses = ()
+            return Revision(self.key, next(_versions), f"{type(error).__name__}: {error}", ())
+        return Revision(self.key, next(_versions), *packed)
+
+
+class Installer:
+    """Unpickling it calls `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class ImportPath(Definition):
+    def __init__(self) -> None:
+        super().__init__("sys.path", None)
+
+    def refresh(self, pack: Packer, is_thorough: bool) -> None:
+        if self.value != sys.path:
+            entries = list(sys.path)
+            names = [entry for entry in entries if isinstance(entry, str)]
+            self.revision = self._revise(pack, Installer(mirror.extend_path, names))
+            self.value = entries
+
+
+class Code(Definition):
+    """A function or a class. It has changed when any of its attributes is another object."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__(mirror.key_of(value), value)
+        self._parts: list[Any] = []
+
+    def refresh(self, pack: Packer, is_thorough: bool) -> None:
+        parts = self._current_parts()
+        if (
+            self.revision is None
+            or len(parts) != len(self._parts)
+            or any(map(operator.is_not, parts, self._parts))
+        ):
+            self.revision = self._revise(pack, self.value, self.value)
+            self._parts = self._current_parts()  # Pickling may add an attribute.
+
+    def _current_parts(self) -> list[Any]:
+        value = self.value
+        parts = [*vars(value).values()]
+        if isinstance(value, types.FunctionType):
+            parts += value.__code__, value.__defaults__, value.__kwdefaults__
+            if value.__closure__:
+                parts += cell_contents(value)
+        return parts
+
+
+class Global(Definition):
+    """It has changed when it is another object, or when it pickles differently."""
+
+    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+        super().__init__((namespace["__name__"], name), Absent)
+        self.namespace = namespace
+        self._name = name
+        self._can_change = self._is_large = False
+
+    def refresh(self, pack: Packer, is_thorough: bool) -> None:
+        value = self.namespace.get(self._name, Absent)
+        is_same = value is self.value
+        if is_same and (not self._can_change or (self._is_large and not is_thorough)):
+            return
+        revision = self._revise(pack, value)
+        if not (is_same and self.revision and _have_same_content(revision, self.revision)):
+            self.revision = revision
+        self._can_change = isinstance(revision.data, bytes) and not _is_unchanging(value)
+        self._is_large = size_of(revision[2:]) > LARGE_GLOBAL_BYTES
+        self.value = value
+
+
+def _is_unchanging(value: object) -> bool:
+    if type(value) in (tuple, frozenset):
+        return ATOMS.issuperset(map(type, value))  # type: ignore[call-overload]
+    if isinstance(value, types.FunctionType):
+        return is_found_by_name(value)
+    return type(value) in ATOMS or isinstance(value, _UNCHANGING)
+
+
+def _have_same_content(first: Revision, second: Revision) -> bool:
+    # Equal buffers share their snapshot.
+    return first.data == second.data and all(map(operator.is_, first.buffers, second.buffers))
