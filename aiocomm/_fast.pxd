@@ -51,7 +51,9 @@ from aiocomm._system.linux.clock cimport (
     aio_clock, aio_fence, aio_now, aio_recent, aio_relax, yield_to_other_processes,
 )
 from aiocomm._system.linux.doorbell cimport clear_doorbell, ring_doorbell
-from aiocomm._system.linux.pages cimport advise_huge_pages, discard_pages, map_pages, unmap_pages
+from aiocomm._system.linux.pages cimport (
+    advise_huge_pages, discard_pages, map_aligned_pages, map_pages, populate_pages, unmap_pages,
+)
 from aiocomm._system.linux.process_memory cimport read_marked_memory, read_process_memory
 from aiocomm._system.linux.socket_io cimport (
     has_unacknowledged_bytes, socket_cork, socket_receive, socket_send, socket_send_parts,

@@ -1,6 +1,6 @@
 """Copying and comparing large blocks. The engine calls the copy kernel through a pointer."""
 
-cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.string cimport memcmp
 
 cdef extern from "copy_bulk.h" nogil:
@@ -11,11 +11,26 @@ cdef copy_function bulk_copy_kernel() noexcept:
     return aio_copy_bulk
 
 
-@cython.boundscheck(False)
-def have_same_bytes(const unsigned char[::1] first, const unsigned char[::1] second):
-    cdef size_t length = first.shape[0]
-    cdef bint are_same = length == <size_t>second.shape[0]
-    if are_same and length:
+cdef class Bytes:
+    """A hold on the memory of a contiguous array."""
+
+    cdef Py_buffer view
+
+    def __cinit__(self, array):
+        PyObject_GetBuffer(array, &self.view, PyBUF_SIMPLE)
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.view)
+
+
+def address_of(array):
+    return <size_t>Bytes(array).view.buf
+
+
+def have_same_bytes(first, second):
+    cdef Bytes left = Bytes(first), right = Bytes(second)
+    cdef bint are_same = left.view.len == right.view.len
+    if are_same:
         with nogil:
-            are_same = memcmp(&first[0], &second[0], length) == 0
+            are_same = memcmp(left.view.buf, right.view.buf, left.view.len) == 0
     return are_same

@@ -1,19 +1,23 @@
 """Decides which process runs each call.
 
-A call waits here until a process has room for it. Only small calls are sent ahead, and only to a
-process whose calls have been quick. They are taken back if another process falls idle, or if
-theirs turns out to be in a long call after all.
+A call waits here until a process has room for it. Calls are sent ahead only to a process whose
+calls have been quick. They are taken back if another process falls idle, or if theirs turns out to
+be in a long call after all.
 """
 
 from __future__ import annotations
 
 import asyncio
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from aiocomm._fast import critical
 from aiocomm.pools.calls import PendingCall
 from aiocomm.pools.member import SECONDS_AHEAD, Member
+from aiocomm.pools.values.forms import SMALL_BYTES
+
+_LARGEST_AHEAD = 16 << 20
 
 
 class CallQueue(collections.OrderedDict[PendingCall, None]):
@@ -158,14 +162,20 @@ class Balancer:
                 return
             room = self.concurrency + member.ahead - len(member.calls)
             if room > member.ahead // 2 and not self._pinned[member.slot]:
-                batch: list[PendingCall] = []
-                for call in backlog:
-                    if not call.is_small or len(batch) == min(room, fair_share):
-                        break
-                    batch.append(call)
-                for call in batch:
-                    del backlog[call]
-                self._send(member, batch)
+                self._send_ahead(member, min(room, fair_share))
+
+    def _send_ahead(self, member: Member, most: int) -> None:
+        batch: list[PendingCall] = []
+        for call in itertools.islice(self._backlog, most):
+            if call.nbytes >= SMALL_BYTES:
+                # One can come in while the last one's result goes out. More would gain nothing.
+                is_next = not batch and len(member.calls) <= self.concurrency
+                batch += [call] * (is_next and call.nbytes <= _LARGEST_AHEAD)
+                break
+            batch.append(call)
+        for call in batch:
+            del self._backlog[call]
+        self._send(member, batch)
 
     def _share_out(self) -> None:
         """A process is idle, so nothing should wait behind another's call."""

@@ -7,7 +7,7 @@ from typing import Protocol
 from aiocomm._kernels.claims import Claim
 from aiocomm.core.worker import Endpoint
 from aiocomm.pools.protocol import CALL
-from aiocomm.pools.values.forms import SMALL_BYTES, CallParts, Packed
+from aiocomm.pools.values.forms import CallParts, Packed, size_of
 
 
 class Holder(Protocol):
@@ -22,9 +22,9 @@ class PendingCall(Claim):
     __slots__ = (
         "deaths",
         "holder",
-        "is_small",
         "is_wanted",
         "mode",
+        "nbytes",
         "packed",
         "revisions",
         "slot",
@@ -38,7 +38,7 @@ class PendingCall(Claim):
         self.target, self.packed, self.revisions, upload = parts
         self.upload_place = upload[0] if upload else None
         self.upload = upload[1] if upload else None
-        self.is_small = len(self.packed[0]) < SMALL_BYTES and not self.packed[1]
+        self.nbytes = size_of(self.packed) if self.packed[1] else len(self.packed[0])
         self.slot: int | None = None
         """The only process that may run it, or that one's replacement."""
         self.holder: Holder | None = None

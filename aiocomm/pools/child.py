@@ -86,6 +86,7 @@ def main(descriptor: int) -> None:
 async def _serve(terms: Terms, claims: ClaimTable) -> None:
     async with Worker(**terms.options) as worker:
         endpoint = await worker.connect(terms.address, None)
+        endpoint._learn_that_cores_are_busy()
         runner = Runner(endpoint, claims, terms.concurrency)
         await endpoint.send(terms.secret)
         await runner.run()

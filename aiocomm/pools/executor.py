@@ -21,7 +21,6 @@ from aiocomm.pools import sizing
 from aiocomm.pools.executor_thread import ExecutorThread
 from aiocomm.pools.futures import FutureCall, as_broken
 from aiocomm.pools.supervisor import Supervisor
-from aiocomm.pools.values.forms import size_of
 from aiocomm.transports.forking import in_forked_child
 
 _P = ParamSpec("_P")
@@ -121,8 +120,6 @@ class Executor(concurrent.futures.Executor):
             failed.set_exception(error)
             return failed
         call = FutureCall(parts, thread)
-        if not call.is_small:
-            call.nbytes = size_of(call.packed)
         with self._lock:
             if self._is_shut_down or _is_exiting:
                 self._check_open()
@@ -210,9 +207,11 @@ class Executor(concurrent.futures.Executor):
                 setup = None if self._initializer is None else _initialize
                 variables = self._variables or sizing.thread_limits(self._max_workers)
                 args = self._initializer, self._initargs
-                thread = ExecutorThread(
-                    Supervisor(self._max_workers, setup, args, 1, {}, variables)
+                # A thread that spins would hold the GIL, which the program needs.
+                supervisor = Supervisor(
+                    self._max_workers, setup, args, 1, {}, variables, spins=False
                 )
+                thread = ExecutorThread(supervisor)
                 _threads.add(thread)
                 thread.outcome.add_done_callback(lambda _: _threads.discard(thread))
                 weakref.finalize(self, thread.finish).atexit = False

@@ -47,9 +47,9 @@ class ExecutorThread:
         self._background.start()
 
     def submit(self, call: FutureCall) -> None:
-        if call.nbytes:
+        if call.held_bytes:
             with self._has_shrunk:
-                self._held_bytes += call.nbytes
+                self._held_bytes += call.held_bytes
         try:
             self.unfinished[call] = None
             self._arrivals.append(call)
@@ -97,10 +97,10 @@ class ExecutorThread:
 
     def _release(self, call: FutureCall) -> None:
         self.unfinished.pop(call, None)
-        if call.nbytes:
+        if call.held_bytes:
             with self._has_shrunk:
-                self._held_bytes -= call.nbytes
-                call.nbytes = 0
+                self._held_bytes -= call.held_bytes
+                call.held_bytes = 0
                 self._has_shrunk.notify_all()
 
     # The rest runs on the thread itself.

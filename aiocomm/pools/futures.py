@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from aiocomm.errors import AiocommError, PeerFailedError
 from aiocomm.pools.calls import PendingCall
-from aiocomm.pools.values.forms import CallParts, Packed
+from aiocomm.pools.values.forms import SMALL_BYTES, CallParts, Packed
 from aiocomm.pools.values.results import unpack
 
 
@@ -40,12 +40,12 @@ class CallFuture(concurrent.futures.Future[Any]):
 
 
 class FutureCall(PendingCall):
-    __slots__ = ("_outcome", "future", "nbytes", "owner")
+    __slots__ = ("_outcome", "future", "held_bytes", "owner")
 
     def __init__(self, parts: CallParts, owner: Owner) -> None:
         super().__init__(parts)
         self.owner = owner
-        self.nbytes = 0
+        self.held_bytes = self.nbytes if self.nbytes >= SMALL_BYTES else 0
         self.future = CallFuture()
         self.future.call = self
 

@@ -22,12 +22,11 @@ _MOST_BYTES_AHEAD = 64 << 20
 
 
 class _Item(PendingCall):
-    __slots__ = ("_owner", "nbytes", "outcome")
+    __slots__ = ("_owner", "outcome")
 
     def __init__(self, parts: CallParts, owner: OrderedMap) -> None:
         super().__init__(parts)
         self._owner = owner
-        self.nbytes = size_of(self.packed)
         self.outcome: Packed | BaseException | None = None
 
     def on_result(self, packed: Packed) -> None:

@@ -39,6 +39,7 @@ class Member:
         self.on_room: Callable[[Member], None] = lambda member: None
         self.has_worked = False
         self._claims = claims
+        endpoint._learn_that_cores_are_busy()
         self._known: dict[Key, int] = {}  # the versions of the definitions that it has
 
     def send(self, calls: Iterable[PendingCall]) -> None:

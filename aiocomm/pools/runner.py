@@ -20,7 +20,8 @@ from aiocomm.pools.protocol import RAISED, RETURNED, SETUP, STREAM, STREAMING
 from aiocomm.pools.uploads import Upload
 from aiocomm.pools.values import mirror
 from aiocomm.pools.values.forms import Packed
-from aiocomm.pools.values.results import ATOMS, pack, pack_error
+from aiocomm.pools.values.plain import ATOMS
+from aiocomm.pools.values.results import pack, pack_error
 
 _NO_SETUP = object()
 _END = object()

@@ -38,12 +38,15 @@ class Supervisor:
         concurrency: int,
         options: WorkerOptions,
         variables: Mapping[str, str],
+        spins: bool = True,
     ) -> None:
         # This is imported late, so that `import aiocomm` does not load cloudpickle.
         from aiocomm.pools.values.catalog import Catalog
 
         options = own_options(options)
         self.worker = Worker(**options)
+        if not spins:
+            self.worker.set_option("spin", 0)
         self.catalog = Catalog()
         self.balancer = Balancer(size, concurrency)
         self.make_refusal: Callable[[], AiocommError] | None = None

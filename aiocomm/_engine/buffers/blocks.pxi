@@ -22,7 +22,9 @@ cdef int block_users = 0  # spares are kept only while an engine is running
 
 
 cdef char* map_private(size_t size, bint huge) except NULL:
-    cdef char* data = map_pages(-1, size)
+    # Only whole, aligned stretches become huge pages.
+    cdef bint aligns = huge and size >= HUGE_PAGE
+    cdef char* data = map_aligned_pages(size, HUGE_PAGE) if aligns else map_pages(-1, size)
     if data == NULL:
         raise MemoryError(f"cannot allocate {size} bytes")
     if size >= HUGE_PAGE:
@@ -96,6 +98,7 @@ cdef Block new_block(size_t size):
             break
     else:
         block.data = map_private(mapped, True)
+        populate_pages(block.data + mapped - mapped % HUGE_PAGE, mapped % HUGE_PAGE)
     block.mapped = mapped
     return block
 

@@ -194,6 +194,9 @@ cdef class EndpointBase(ReceiveBase):
     def _learn_message_limit(self, limit):
         self.sender.set_message_limit(min(limit, self._engine.budget.max_message_bytes))
 
+    def _learn_that_cores_are_busy(self):
+        self.sender.note_other_work()
+
     def _learn_that_peer_picks_up(self):
         self.channel.peer.link.allow_pickups(True)
 

@@ -7,8 +7,10 @@ cdef class Goodbye(Control):
 cdef class Sender(Outflow):
     cdef Flushes flushes
     cdef bint is_peer_closing
+    cdef bint has_other_work  # for the cores, so the fewest copies are better than the soonest end
     cdef uint64_t expected_in_return  # the most that the exchange which is starting will receive
 
+    cdef inline void note_other_work(self) noexcept
     cdef inline Request send(self, uint32_t context, data, tag, complete)
     cdef inline Request send_in_exchange(self, uint32_t context, data, tag, uint64_t expected)
     cdef Request send_from_anywhere(self, uint32_t context, data, tag, complete)

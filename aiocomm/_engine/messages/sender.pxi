@@ -16,6 +16,9 @@ cdef class Sender(Outflow):
     def __cinit__(self, *args):
         self.flushes = Flushes(self)
 
+    cdef inline void note_other_work(self) noexcept:
+        self.has_other_work = True
+
     # Starting a send.
 
     cdef inline Request send(self, uint32_t context, data, tag, complete):
@@ -86,7 +89,10 @@ cdef class Sender(Outflow):
         if payload is None:
             payload = encode(owner, owner, &span, &layout, 0)
         cdef Send send = new_send(self, context, tag, payload, ack)
-        send.allow_pickup(RECEIVES_AS_MUCH if size // 2 < self.expected_in_return else IDLES)
+        if size // 2 < self.expected_in_return:
+            send.allow_pickup(RECEIVES_AS_MUCH)
+        else:
+            send.allow_pickup(SERVES_OTHERS if self.has_other_work else IDLES)
         if filling is not None:
             send.wait_for_device(filling)
         if status == IN_PROGRESS:

@@ -17,6 +17,24 @@ cdef inline char* map_pages(int descriptor, size_t size) noexcept nogil:
     return NULL if data == MAP_FAILED else <char*>data
 
 
+cdef inline char* map_aligned_pages(size_t size, size_t alignment) noexcept nogil:
+    """Map private memory that starts at a multiple of `alignment`. NULL means failure."""
+    cdef size_t page = getpagesize()
+    cdef char* start = map_pages(-1, size + alignment)
+    if start == NULL:
+        return NULL
+    cdef size_t head = -<size_t>start & (alignment - 1)
+    if head:
+        munmap(start, head)
+    munmap(start + head + ((size + page - 1) & ~(page - 1)), alignment - head)
+    return start + head
+
+
+cdef inline void populate_pages(char* data, size_t size) noexcept nogil:
+    """Fault these pages in together. Before Linux 5.14 it fails, and they come one by one."""
+    madvise(data, size, 23)  # MADV_POPULATE_WRITE, which older C libraries lack
+
+
 cdef inline void unmap_pages(char* data, size_t size) noexcept nogil:
     munmap(data, size)
 

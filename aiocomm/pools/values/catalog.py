@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import linecache
-import pickle
 import sys
 import threading
 import types
@@ -18,7 +17,7 @@ from aiocomm.pools.values import functions, mirror
 from aiocomm.pools.values.definitions import Code, Definition, Global, ImportPath, Installer
 from aiocomm.pools.values.forms import CallParts, Key, Packed, Revision
 from aiocomm.pools.values.pickler import ValuePickler
-from aiocomm.pools.values.results import ATOMS
+from aiocomm.pools.values.plain import pack_plain_arguments
 
 _T = TypeVar("_T")
 
@@ -49,9 +48,8 @@ class Catalog:
             target, uses = self._targets.get(function) or self._pack_target(function)
             if target is not None:
                 function = None
-        if function is None and not kwargs and ATOMS.issuperset(map(type, args)):
-            packed: Packed = pickle.dumps((args, None, None), 5), ()
-        else:
+        packed = pack_plain_arguments(args) if function is None and not kwargs else None
+        if packed is None:
             packed, more = self._pack((args, kwargs, function))
             uses = [*uses, *more]
         return target, packed, self._revisions_of(uses, is_thorough), None

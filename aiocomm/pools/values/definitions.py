@@ -15,7 +15,7 @@ from aiocomm.pools.values import mirror
 from aiocomm.pools.values.forms import Key, Packed, Revision, size_of
 from aiocomm.pools.values.functions import cell_contents, is_found_by_name
 from aiocomm.pools.values.mirror import Absent
-from aiocomm.pools.values.results import ATOMS
+from aiocomm.pools.values.plain import ATOMS
 
 LARGE_GLOBAL_BYTES = 64 << 10
 
@@ -129,5 +129,5 @@ def _is_unchanging(value: object) -> bool:
 
 
 def _have_same_content(first: Revision, second: Revision) -> bool:
-    # Equal buffers share their snapshot.
+    # Equal buffers share their snapshot. Those that are too small for that are in the pickle.
     return first.data == second.data and all(map(operator.is_, first.buffers, second.buffers))

@@ -11,7 +11,7 @@ Packed: TypeAlias = tuple[bytes, Sequence[Any]]
 """A pickle, and the buffers that travel beside it."""
 
 SMALL_BYTES = 16 << 10
-"""A smaller buffer stays in its pickle, and only a smaller call is sent ahead."""
+"""A smaller buffer stays in its pickle, and only smaller calls are sent in batches."""
 
 Key: TypeAlias = int | str | tuple[str, str]
 """A function's or class's number, a source file's name, or a global's module and name."""

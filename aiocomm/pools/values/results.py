@@ -12,19 +12,17 @@ from aiocomm._system.cpython.processes import remote_traceback
 from aiocomm.errors import RemoteError
 from aiocomm.pools.values import mirror
 from aiocomm.pools.values.forms import Packed
+from aiocomm.pools.values.plain import pack_plain_value
 
 if TYPE_CHECKING:
     from aiocomm.pools.values.pickler import ValuePickler
-
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-"""The types whose values hold nothing else and never change."""
 
 _spare_picklers: list[ValuePickler] = []
 
 
 def pack(value: object, copies: bool) -> Packed:
-    if type(value) in ATOMS:
-        return pickle.dumps(value, 5), ()
+    if (plain := pack_plain_value(value, copies)) is not None:
+        return plain
     if not _spare_picklers:
         from aiocomm.pools.values.pickler import ValuePickler
 
