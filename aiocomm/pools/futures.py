@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from aiocomm._system.cpython.light_future import LightFuture
 from aiocomm.errors import AiocommError, PeerFailedError
 from aiocomm.pools.calls import PendingCall
 from aiocomm.pools.values.forms import SMALL_BYTES, CallParts, Packed
@@ -19,7 +19,7 @@ class Owner(Protocol):
     def deliver_soon(self, call: FutureCall) -> None: ...
 
 
-class CallFuture(concurrent.futures.Future[Any]):
+class CallFuture(LightFuture):
     """It can be cancelled until the very moment when a process starts its call."""
 
     call: FutureCall | None = None
@@ -70,10 +70,11 @@ class FutureCall(PendingCall):
                 outcome, settle = unpack(outcome), future.set_result
             except BaseException as error:
                 outcome = error
-        # One that failed before it started may have been cancelled since.
-        with contextlib.suppress(concurrent.futures.InvalidStateError):
+        try:
             settle(outcome)
-            vars(future).pop("call", None)
+        except concurrent.futures.InvalidStateError:
+            return  # It failed before it had started, and has been cancelled since.
+        future.call = None
 
 
 def as_broken(error: BaseException) -> AiocommError:

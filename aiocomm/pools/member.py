@@ -41,6 +41,7 @@ class Member:
         self._claims = claims
         endpoint._learn_that_cores_are_busy()
         self._known: dict[Key, int] = {}  # the versions of the definitions that it has
+        self._last_revisions: object = None
 
     def send(self, calls: Iterable[PendingCall]) -> None:
         """Send calls in as few messages as can be. Those that were cancelled are left out."""
@@ -52,12 +53,12 @@ class Member:
             self.calls[call.number] = call
             call.holder = self
             call.on_sent(self.endpoint)
-            for revision in call.revisions:
-                if self._known.get(revision[0]) != revision[1]:
+            if call.revisions is not self._last_revisions:
+                self._last_revisions = call.revisions
+                if any(self._known.get(each.key) != each.version for each in call.revisions):
                     self._send_batch(batch)
                     self._send_revisions(call)
                     batch = []
-                    break
             batch.append(call)
         self._send_batch(batch)
 

@@ -8,13 +8,13 @@ import sys
 import threading
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import cloudpickle
 
 from aiocomm._system.cpython.processes import CachedFunction
 from aiocomm.pools.values import functions, mirror
-from aiocomm.pools.values.definitions import Code, Definition, Global, ImportPath, Installer
+from aiocomm.pools.values.definitions import Code, Definition, Global, ImportPath, Installer, Watch
 from aiocomm.pools.values.forms import CallParts, Key, Packed, Revision
 from aiocomm.pools.values.pickler import ValuePickler
 from aiocomm.pools.values.plain import pack_plain_arguments
@@ -23,7 +23,21 @@ _T = TypeVar("_T")
 
 # A program may make functions and classes without end, so each cache starts again at this size.
 _MOST_CACHED = 1024
+_TARGET_TYPES = frozenset({types.FunctionType, types.BuiltinFunctionType, type})
 _IS_REENTRANT = {type(threading.Lock()): False, type(threading.RLock()): True}
+
+
+_Look: TypeAlias = tuple[Sequence[Revision], Watch | None]
+"""The current revisions, each after those that it uses, and what shows that they still are."""
+
+
+class _Target:
+    """A function's pickle, which a process loads only once."""
+
+    def __init__(self, data: bytes | None, uses: Sequence[Definition]) -> None:
+        self.data = data
+        self.uses = uses
+        self.last_look: _Look = (), None
 
 
 class Catalog:
@@ -35,48 +49,47 @@ class Catalog:
         self._named: dict[Key, Definition] = {}
         self._code: dict[int, Code] = {}  # The key is the id of the function or class.
         self._outlines: dict[tuple[int, int], tuple[Any, functions.Outline, list[Definition]]] = {}
-        self._targets: dict[object, tuple[bytes, Sequence[Definition]]] = {}
+        self._targets: dict[object, _Target] = {}
+        self._no_target = _Target(None, ())
         self._spare_picklers: list[_CallPickler] = []
 
     def pack_call(
         self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any], is_thorough: bool
     ) -> CallParts:
         """`function` is None for a method. With `is_thorough`, large globals are compared too."""
-        target: bytes | None = None
-        uses: Sequence[Definition] = ()
-        if type(function) in (types.FunctionType, types.BuiltinFunctionType, type):
-            target, uses = self._targets.get(function) or self._pack_target(function)
-            if target is not None:
+        target = self._no_target
+        if type(function) in _TARGET_TYPES:
+            target = self._targets.get(function) or self._pack_target(function)
+            if target.data is not None:
                 function = None
         packed = pack_plain_arguments(args) if function is None and not kwargs else None
         if packed is None:
-            packed, more = self._pack((args, kwargs, function))
-            uses = [*uses, *more]
-        return target, packed, self._revisions_of(uses, is_thorough), None
+            packed, uses = self._pack((args, kwargs, function))
+            if uses:
+                return target.data, packed, self._look([*target.uses, *uses], is_thorough)[0], None
+        revisions, watch = target.last_look
+        if watch is None or watch.has_changed():
+            revisions, _ = target.last_look = self._look(target.uses, is_thorough)
+        return target.data, packed, revisions, None
 
     def pack_item(self, item: object) -> tuple[Packed, Sequence[Revision]]:
         packed, uses = self._pack(item)
-        return packed, self._revisions_of(uses, False)
+        return packed, self._look(uses, False)[0]
 
-    def _pack_target(self, function: Any) -> tuple[bytes | None, Sequence[Definition]]:
+    def _pack_target(self, function: Any) -> _Target:
         """Pickle a function for many calls, unless it holds values that could change."""
-        if isinstance(function, types.FunctionType):
-            holds_values = not functions.is_found_by_name(function) and (
-                function.__closure__
-                or function.__defaults__
-                or function.__kwdefaults__
-                or vars(function)
-                or not functions.has_module_globals(function)
-            )
-        else:
-            owner = getattr(function, "__self__", sys)
-            holds_values = not isinstance(function, type) and not isinstance(owner, type(sys))
-        if holds_values:
-            return None, ()
+        key = function
+        if isinstance(function, types.BuiltinFunctionType):
+            if not isinstance(function.__self__, types.ModuleType):
+                return self._no_target
+        elif isinstance(function, types.FunctionType) and not functions.is_found_by_name(function):
+            if not functions.is_only_code(function):
+                return self._no_target
+            key = function.__code__, id(function.__globals__)  # It may be made anew for each call.
+            if (known := self._targets.get(key)) is not None:
+                return known
         (data, buffers), uses = self._pack(function)
-        if buffers:
-            return None, ()
-        return _remember(self._targets, function, (data, uses))
+        return self._no_target if buffers else _remember(self._targets, key, _Target(data, uses))
 
     def _pack(self, value: object, whole: object = None) -> tuple[Packed, Sequence[Definition]]:
         try:
@@ -89,27 +102,31 @@ class Catalog:
         self._spare_picklers.append(pickler)
         return packed, uses
 
-    def _revisions_of(self, uses: Iterable[Definition], is_thorough: bool) -> list[Revision]:
-        revisions: list[Revision] = []
+    def _look(self, uses: Iterable[Definition], is_thorough: bool) -> _Look:
+        found: list[Definition] = []
         with self._lock:
-            self._gather((self._path, *uses), is_thorough, set(), revisions)
-        return revisions
+            self._gather((self._path, *uses), is_thorough, set(), found)
+            revisions = [each.revision for each in found if each.revision is not None]
+            watches = [each.watch for each in found if each.watch is not None]
+        if len(watches) < len(found):
+            return revisions, None
+        probes = [probe for watch in watches for probe in watch.probes]
+        return revisions, Watch(probes, [seen for watch in watches for seen in watch.seen])
 
     def _gather(
         self,
         definitions: Iterable[Definition],
         is_thorough: bool,
         seen: set[Definition],
-        revisions: list[Revision],
+        found: list[Definition],
     ) -> None:
         for definition in definitions:
             if definition not in seen:
                 seen.add(definition)
                 definition.refresh(self._pack_definition, is_thorough)
                 if definition.uses:
-                    self._gather(definition.uses, is_thorough, seen, revisions)
-                if definition.revision is not None:
-                    revisions.append(definition.revision)
+                    self._gather(definition.uses, is_thorough, seen, found)
+                found.append(definition)
 
     def _pack_definition(self, value: object, whole: object) -> tuple[Packed, Sequence[Definition]]:
         return self._pack(value, whole if whole is not None else mirror.Absent)
@@ -175,6 +192,8 @@ class _CallPickler(ValuePickler):
         definition = self._catalog.known_code(value)
         if definition is None and value is not self.whole:
             reduced = self._reduce_by_value(value)
+            if reduced is NotImplemented:
+                return self.by_name(value)
             if not _is_definition(value, reduced):
                 return reduced
             definition = self._catalog.add_code(value)
@@ -211,8 +230,6 @@ _pickle_by_value = functools.cache(cloudpickle.register_pickle_by_value)
 
 def _is_definition(value: Any, reduced: Any) -> bool:
     """Whether it should stay one object in a process. Other functions go with each call."""
-    if reduced is NotImplemented:
-        return False
     if isinstance(value, type):
         return len(reduced) > 2  # Otherwise it is built in, like the type of None.
     return "." not in getattr(value, "__qualname__", ".") and functions.is_found_by_name(value)

@@ -9,36 +9,54 @@ import re
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from aiocomm.pools.values import mirror
 from aiocomm.pools.values.forms import Key, Packed, Revision, size_of
-from aiocomm.pools.values.functions import cell_contents, is_found_by_name
+from aiocomm.pools.values.functions import content_of, is_found_by_name
 from aiocomm.pools.values.mirror import Absent
 from aiocomm.pools.values.plain import ATOMS
 
 LARGE_GLOBAL_BYTES = 64 << 10
 
 _UNCHANGING = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, re.Pattern)
+_FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
 _versions = itertools.count(1)
 
+Probe: TypeAlias = Callable[[], object]
 Packer: TypeAlias = Callable[[object, object], tuple[Packed, Sequence["Definition"]]]
 """Takes a value and the function or class to pickle whole. Also gives the definitions it uses."""
 
 
+class Watch(NamedTuple):
+    """Notices a change without pickling: each probe must give the same object as it did."""
+
+    probes: list[Probe]
+    seen: list[object]
+
+    def has_changed(self) -> bool:
+        return any(map(operator.is_not, map(operator.call, self.probes), self.seen))
+
+
 class Definition:
-    """Something that does not change, and whose pickle installs it."""
+    """By itself, it is something that does not change, and whose pickle installs it.
+
+    Attributes:
+        watch: None if only pickling it again can show whether `revision` is current.
+    """
 
     def __init__(self, key: Key, value: object) -> None:
         self.key = key
         self.value = value
         self.revision: Revision | None = None
         self.uses: Sequence[Definition] = ()
+        self.watch: Watch | None = None
 
     def refresh(self, pack: Packer, is_thorough: bool) -> None:
         """Make a new revision if it has changed. `is_thorough` allows a slow look."""
         if self.revision is None:
-            self.revision = self._revise(pack, self.value)
+            self.revision, self.watch = self._revise(pack, self.value), Watch([], [])
 
     def _revise(self, pack: Packer, value: object, whole: object = None) -> Revision:
         try:
@@ -64,11 +82,11 @@ class ImportPath(Definition):
         super().__init__("sys.path", None)
 
     def refresh(self, pack: Packer, is_thorough: bool) -> None:
-        if self.value != sys.path:
+        if self.watch is None or self.watch.has_changed():
             entries = list(sys.path)
             names = [entry for entry in entries if isinstance(entry, str)]
             self.revision = self._revise(pack, Installer(mirror.extend_path, names))
-            self.value = entries
+            self.watch = Watch([lambda: sys.path == entries], [True])
 
 
 class Code(Definition):
@@ -76,26 +94,18 @@ class Code(Definition):
 
     def __init__(self, value: object) -> None:
         super().__init__(mirror.key_of(value), value)
-        self._parts: list[Any] = []
 
     def refresh(self, pack: Packer, is_thorough: bool) -> None:
-        parts = self._current_parts()
-        if (
-            self.revision is None
-            or len(parts) != len(self._parts)
-            or any(map(operator.is_not, parts, self._parts))
-        ):
-            self.revision = self._revise(pack, self.value, self.value)
-            self._parts = self._current_parts()  # Pickling may add an attribute.
-
-    def _current_parts(self) -> list[Any]:
-        value = self.value
-        parts = [*vars(value).values()]
-        if isinstance(value, types.FunctionType):
-            parts += value.__code__, value.__defaults__, value.__kwdefaults__
-            if value.__closure__:
-                parts += cell_contents(value)
-        return parts
+        if self.watch is None or self.watch.has_changed():
+            value, attributes = self.value, vars(self.value)
+            self.revision = self._revise(pack, value, value)  # This may add an attribute.
+            count = len(attributes)
+            probes: list[Probe] = [lambda: len(attributes) == count]
+            probes += [partial(attributes.get, name) for name in list(attributes)]
+            if isinstance(value, types.FunctionType):
+                probes += [partial(getattr, value, name) for name in _FUNCTION_PARTS]
+                probes += [partial(content_of, cell) for cell in value.__closure__ or ()]
+            self.watch = Watch(probes, [probe() for probe in probes])
 
 
 class Global(Definition):
@@ -104,19 +114,21 @@ class Global(Definition):
     def __init__(self, namespace: dict[str, Any], name: str) -> None:
         super().__init__((namespace["__name__"], name), Absent)
         self.namespace = namespace
-        self._name = name
-        self._can_change = self._is_large = False
+        self._probe = partial(namespace.get, name, Absent)
+        self._is_large = False
+        self.watch = Watch([self._probe], [Absent])
 
     def refresh(self, pack: Packer, is_thorough: bool) -> None:
-        value = self.namespace.get(self._name, Absent)
+        value = self._probe()
         is_same = value is self.value
-        if is_same and (not self._can_change or (self._is_large and not is_thorough)):
+        if is_same and (self.watch is not None or (self._is_large and not is_thorough)):
             return
         revision = self._revise(pack, value)
         if not (is_same and self.revision and _have_same_content(revision, self.revision)):
             self.revision = revision
-        self._can_change = isinstance(revision.data, bytes) and not _is_unchanging(value)
+        can_change = isinstance(revision.data, bytes) and not _is_unchanging(value)
         self._is_large = size_of(revision[2:]) > LARGE_GLOBAL_BYTES
+        self.watch = None if can_change else Watch([self._probe], [value])
         self.value = value
 
 

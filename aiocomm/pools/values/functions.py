@@ -56,6 +56,12 @@ def has_module_globals(function: types.FunctionType) -> bool:
     )
 
 
+def is_only_code(function: types.FunctionType) -> bool:
+    """Whether it holds no value of its own, but uses a module's globals."""
+    values = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
+    return not any(values) and has_module_globals(function)
+
+
 class Outline(NamedTuple):
     """What all the functions that are made from one piece of code have in common."""
 
@@ -74,7 +80,7 @@ def outline_of(function: types.FunctionType) -> Outline:
         if instruction.opname in _GLOBAL_OPERATIONS
     }
     attribute_names = {name for code in codes for name in code.co_names}
-    values = [*map(namespace.get, global_names), *cell_contents(function)]
+    values = [*map(namespace.get, global_names), *_closure_of(function)]
     modules = [value.__name__ for value in values if isinstance(value, types.ModuleType)]
     submodules: list[str] = []
     while modules:  # `import a.b` binds only `a`, and `a` alone may not import `b`.
@@ -93,18 +99,19 @@ def reduce_function(function: types.FunctionType, outline: Outline) -> tuple[Any
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES} | vars(function)
     with contextlib.suppress(NameError):  # From Python 3.14, reading them evaluates them.
         attributes["__annotations__"] = function.__annotations__
-    state = outline.arguments[0], cell_contents(function), attributes
+    state = outline.arguments[0], _closure_of(function), attributes
     return mirror.make_function, outline.arguments, state, None, None, mirror.fill_function
 
 
-def cell_contents(function: types.FunctionType) -> list[Any]:
-    contents = []
-    for cell in function.__closure__ or ():
-        try:
-            contents.append(cell.cell_contents)
-        except ValueError:
-            contents.append(mirror.Absent)
-    return contents
+def content_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return mirror.Absent
+
+
+def _closure_of(function: types.FunctionType) -> list[Any]:
+    return list(map(content_of, function.__closure__ or ()))
 
 
 def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -23,6 +23,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._chunks: list[bytes] = []
         self._buffers: list[Any] = []
         self._stand_ins: dict[int, Any] = {}
+        self._importable: dict[int, object] = {}
         self._copies = True
         file = types.SimpleNamespace(write=self._chunks.append)
         super().__init__(file, 5, buffer_callback=self._stays_in_pickle)
@@ -42,6 +43,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.memo: dict[int, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._importable:
+            return NotImplemented
         kind = type(value)
         if kind is np.ndarray:
             return NotImplemented if value.flags.writeable else self._reduce_read_only(value)
@@ -55,7 +58,14 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Reduce `value` if it is a function or a class."""
         if (key := mirror.keys_by_id.get(id(value))) is not None:
             return mirror.look_up, (key,)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        is_code = isinstance(value, type | types.FunctionType)
+        return self.by_name(value) if is_code and reduced is NotImplemented else reduced
+
+    def by_name(self, value: object) -> Any:
+        """Leave a function or a class to `pickle`, now and without another look in future."""
+        self._importable[id(value)] = value
+        return NotImplemented
 
     def _reduce_read_only(self, array: np.ndarray[Any, Any]) -> Any:
         """It arrives writable, as it does from the standard library's pools."""
