@@ -35,18 +35,19 @@ BINARY_IS_MISSING := $(foreach source,$(filter %.pyx,$(CYTHON_SOURCES)), \
 INSTRUMENTED := .ci/instrumented $(abspath $(BIN))/python
 
 ENGINE_TESTS := $(addprefix tests/,engine core collectives sharing streams transports \
-	security/test_tls_link.py)
-NEWEST_TESTS := $(ENGINE_TESTS) $(addprefix tests/,cli dask_comm datatypes federated launch paramserver \
-	torch_backend test_linux.py test_windows_text.py)
+	security/test_tls_link.py pools/test_client.py pools/test_pool.py)
+NEWEST_TESTS := $(ENGINE_TESTS) $(addprefix tests/,cli dask_comm datatypes federated launch \
+	paramserver pools torch_backend test_linux.py test_windows_text.py)
 LOWEST_TESTS := $(addprefix tests/,cli collectives/test_communicator.py core/test_endings.py \
 	dask_comm/test_comm.py federated/test_calls.py federated/test_xgboost.py launch/test_spawn.py \
 	$(addprefix engine/test_,codec.py interruptions.py messages.py torch_tensors.py) \
-	paramserver/test_checkpoints.py paramserver/test_client.py security/test_tls_link.py \
+	paramserver/test_checkpoints.py paramserver/test_client.py pools/test_scripts.py \
+	pools/test_values.py security/test_tls_link.py \
 	sharing/test_shared_arrays.py torch_backend/test_calls.py test_linux.py test_windows_text.py)
 INTERRUPTED_TESTS := $(addprefix tests/,engine/test_cancellation.py engine/test_messages.py \
 	collectives/test_communicator.py core/test_endings.py security/test_tls_link.py \
 	sharing/test_calls.py sharing/test_remote_memory.py streams/test_endings.py \
-	streams/test_uploads.py)
+	streams/test_uploads.py pools/test_client.py pools/test_pool.py)
 # It is plain Python, in which a sanitizer would take many minutes to find nothing.
 NO_SIMULATION := --ignore tests/collectives/test_simulated.py
 EXTRAS := --extra dask --extra torch --extra xgboost
@@ -84,7 +85,7 @@ tools: $(TOOLS) $(MPIS) $(DOCS_TOOLS)
 test: $(TOOLS) $(MPIS)
 	$(BIN)/pytest $(PYTEST_FLAGS) -m "not exhaustive" $(ARGS)
 
-test-exhaustive: $(TOOLS) $(MPIS)
+test-exhaustive: $(TOOLS) $(MPIS) $(VENV)/cpython-tests/.tried
 	$(BIN)/pytest $(PYTEST_FLAGS) -m exhaustive $(ARGS)
 
 test-newest: $(NEWEST)/.installed
@@ -167,6 +168,11 @@ $(VENV)/ucxx/.tried: | $(BIN)/python
 	$(BIN)/python -m venv --without-pip $(@D)
 	-$(BIN)/python -m pip --python $(@D) install --quiet --only-binary=:all: ucxx-cu12
 	@touch $@
+
+# Some builds of Python leave their own tests out. Without them, the one test that runs them skips.
+$(VENV)/cpython-tests/.tried: | $(BIN)/python
+	-.ci/fetch-cpython-tests $(BIN)/python $(@D)
+	@mkdir -p $(@D) && touch $@
 
 # The tables that an install depends on. Editing a linter's settings leaves this file alone.
 $(PACKAGING): pyproject.toml | $(BIN)/python

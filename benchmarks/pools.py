@@ -253,7 +253,7 @@ def memory() -> None:
         report("Executor.map of an endless iterable", endless, in_executor)
     for label, some in ("Pool.call", call_some), ("Pool.map of an endless iterable", take_some):
         with awaited_pool() as (pool, run):
-            batches = (run(some()) for _ in itertools.count())  # noqa: B023
+            batches = (run(some()) for _ in itertools.count())
             report(label, itertools.chain.from_iterable(batches), lambda: run(in_pool()))
 
 

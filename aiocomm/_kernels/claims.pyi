@@ -10,6 +10,8 @@ class ClaimTable:
     def __new__(cls, memory: mmap.mmap) -> Self: ...
     def take(self, number: int) -> bool:
         """Say whether this process has won the call, and must run it."""
+    def release_memory(self) -> None:
+        """The process has gone. A call that is still on offer counts as started."""
 
 @disjoint_base
 class Claim:

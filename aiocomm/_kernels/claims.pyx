@@ -30,6 +30,8 @@ cdef class ClaimTable:
     cdef Py_buffer memory
     cdef list free_cells
     cdef uint64_t cells_in_use
+    cdef bint is_released
+    cdef uint64_t last_cell  # it stands for all, once the memory is gone
 
     def __cinit__(self, memory):
         PyObject_GetBuffer(memory, &self.memory, PyBUF_WRITABLE)
@@ -40,7 +42,13 @@ cdef class ClaimTable:
     def __dealloc__(self):
         PyBuffer_Release(&self.memory)
 
+    def release_memory(self):
+        self.is_released = True
+        PyBuffer_Release(&self.memory)
+
     cdef inline uint64_t* cell_of(self, uint64_t number) noexcept:
+        if self.is_released:
+            return &self.last_cell
         return <uint64_t*>self.memory.buf + (number & ((1 << CELL_BITS) - 1))
 
     cpdef bint take(self, uint64_t number) noexcept:

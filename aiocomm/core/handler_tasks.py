@@ -1,4 +1,4 @@
-"""The tasks that a worker starts: for handlers, subscriptions and the iterables of calls."""
+"""The tasks that a worker starts: for handlers, subscriptions, and iterables that it reads."""
 
 from __future__ import annotations
 

@@ -16,7 +16,8 @@ from aiocomm.pools.values.results import unpack
 
 def awaitable_error(error: BaseException) -> BaseException:
     """Wrap an exception that `await` would take for a result, an end or a cancellation."""
-    if not isinstance(error, StopIteration | StopAsyncIteration | asyncio.CancelledError):
+    signals = StopIteration, StopAsyncIteration, GeneratorExit, asyncio.CancelledError
+    if not isinstance(error, signals):
         return error
     name = type(error).__name__
     wrapper = RemoteError(f"the call raised {name}", name, str(error.__cause__ or ""))
@@ -70,20 +71,22 @@ class StreamedCall(PendingCall):
     async def take(self) -> Any:
         if not self._has_begun.is_set():
             await self._has_begun.wait()
+        cut_short = None
         if (items := self._items) is not None:
             try:
                 packed = await anext(items)
-            except (StopAsyncIteration, ConnectionError):
-                pass  # The call's outcome says why.
-            except RemoteError as error:  # An item could not be sent.
-                self._items = None
-                await self._has_ended.wait()
-                self._error = self._error or error
+            except StopAsyncIteration:
+                pass
+            except (ConnectionError, RemoteError) as error:
+                cut_short = error
             else:
                 return unpack(packed)
         await self._has_ended.wait()
-        error_to_raise, self._error = self._error, None
-        raise error_to_raise or StopAsyncIteration
+        if self._items is not items:  # It has been closed, or another reader has had the error.
+            cut_short = None
+        # The call's own outcome says best why the items have ended.
+        failure, self._error, self._items = self._error or cut_short, None, None
+        raise failure or StopAsyncIteration
 
     def close(self) -> None:
         if self._items is not None:

@@ -92,7 +92,7 @@ class Executor(concurrent.futures.Executor):
 
         The arguments are copied before this returns, so the caller may then change them. While
         the copies of unfinished calls come to more than 256 MiB, it first waits for calls to end.
-        It does not wait on an event loop, or once a second has passed in which none has ended.
+        It does not wait on an event loop, or if none has ended in a second of waiting.
 
         Args:
             fn: Any callable. An async function is run to its end.
@@ -108,7 +108,7 @@ class Executor(concurrent.futures.Executor):
             BrokenProcessPool: Its processes cannot start.
         """
         thread = self._thread or self._start()
-        thread.wait_for_room()
+        thread.copies.wait_for_room()
         supervisor = thread.supervisor
         try:
             if fn is None:
@@ -175,30 +175,28 @@ class Executor(concurrent.futures.Executor):
 
         Args:
             wait: Whether to wait for that. Ctrl-C during the wait kills the processes.
-            cancel_futures: Whether to cancel the calls that have not started.
+            cancel_futures: Whether to cancel the calls that are waiting for a process to be free.
+                The oldest `max_workers` are not waiting, even if the processes are still starting.
         """
         with self._lock:
             self._is_shut_down = True
         if (thread := self._thread) is None:
             return
         if cancel_futures:
-            calls = list(thread.unfinished)[::-1]
-            # All are withdrawn before any callback runs, which would give the next time to start.
-            for call in [call for call in calls if call.cancel()]:
-                call.future.cancel()
+            thread.cancel_after(self._max_workers)
         thread.finish()
         if wait:
             thread.join()
 
     def _check_open(self) -> None:
         if _is_exiting:
-            raise StateError("cannot schedule new futures after interpreter shutdown")
+            raise RuntimeError("cannot schedule new futures after interpreter shutdown")
         if self._is_forked:
             raise StateError(
                 "this executor belongs to the parent process; make a new one after fork"
             )
         if self._is_shut_down:
-            raise StateError("cannot schedule new futures after shutdown")
+            raise RuntimeError("cannot schedule new futures after shutdown")
 
     def _start(self) -> ExecutorThread:
         with self._lock:
@@ -222,8 +220,9 @@ class Executor(concurrent.futures.Executor):
 
     def _kill(self) -> None:
         """Cancel what has not started, and kill the processes."""
-        self.shutdown(wait=False, cancel_futures=True)
+        self.shutdown(wait=False)
         if self._thread is not None:
+            self._thread.cancel_after(0)
             self._thread.kill()
 
     def _disown(self) -> None:

@@ -8,20 +8,17 @@ import contextlib
 import functools
 import logging
 import os
-import threading
 from collections.abc import Callable
 
 from aiocomm._fast import critical
 from aiocomm._system.cpython.running_loop import running_loop_or_none
 from aiocomm.core.background import BackgroundLoop
 from aiocomm.pools.futures import FutureCall
+from aiocomm.pools.held_copies import HeldCopies
 from aiocomm.pools.supervisor import Supervisor, gave_up
+from aiocomm.pools.values.forms import SMALL_BYTES
 
 log = logging.getLogger("aiocomm.pool")
-
-# Past this many bytes of copied arguments, `submit` lets the processes catch up.
-MOST_HELD_BYTES = 256 << 20
-_PATIENCE_SECONDS = 1.0
 
 
 class ExecutorThread:
@@ -34,8 +31,7 @@ class ExecutorThread:
         self._arrivals: collections.deque[FutureCall] = collections.deque()
         self._is_woken = False
         self._to_deliver: list[FutureCall] = []
-        self._held_bytes = 0
-        self._has_shrunk = threading.Condition()
+        self.copies = HeldCopies()
         self._finishing = asyncio.Event()
         self._background = BackgroundLoop(self._main, "aiocomm executor")
         self._loop = self._background.loop
@@ -47,9 +43,8 @@ class ExecutorThread:
         self._background.start()
 
     def submit(self, call: FutureCall) -> None:
-        if call.held_bytes:
-            with self._has_shrunk:
-                self._held_bytes += call.held_bytes
+        if call.nbytes >= SMALL_BYTES:
+            self.copies.add(call.packed)
         try:
             self.unfinished[call] = None
             self._arrivals.append(call)
@@ -60,13 +55,12 @@ class ExecutorThread:
             self._post(self._take_arrivals)
             raise
 
-    def wait_for_room(self) -> None:
-        """Wait while too much is held, but only while calls keep ending, and never on a loop."""
-        if self._held_bytes > MOST_HELD_BYTES and running_loop_or_none() is None:
-            with self._has_shrunk:
-                while self._held_bytes > MOST_HELD_BYTES:
-                    if not self._has_shrunk.wait(_PATIENCE_SECONDS):
-                        return
+    def cancel_after(self, count: int) -> None:
+        """Cancel the calls that have not started, apart from the oldest `count` of all."""
+        calls = [call for call in list(self.unfinished) if call.is_wanted][count:]
+        # All are withdrawn before any callback runs, which would give the next one time to start.
+        for call in [call for call in reversed(calls) if call.cancel()]:
+            call.future.cancel()
 
     def note_cancelled(self, call: FutureCall) -> None:
         self._release(call)
@@ -96,12 +90,8 @@ class ExecutorThread:
                 self._loop.call_soon_threadsafe(callback, *arguments)
 
     def _release(self, call: FutureCall) -> None:
-        self.unfinished.pop(call, None)
-        if call.held_bytes:
-            with self._has_shrunk:
-                self._held_bytes -= call.held_bytes
-                call.held_bytes = 0
-                self._has_shrunk.notify_all()
+        if self.unfinished.pop(call, False) is None and call.nbytes >= SMALL_BYTES:
+            self.copies.remove(call.packed)
 
     # The rest runs on the thread itself.
 

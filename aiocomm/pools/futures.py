@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from aiocomm._system.cpython.light_future import LightFuture
 from aiocomm.errors import AiocommError, PeerFailedError
 from aiocomm.pools.calls import PendingCall
-from aiocomm.pools.values.forms import SMALL_BYTES, CallParts, Packed
+from aiocomm.pools.values.forms import CallParts, Packed
 from aiocomm.pools.values.results import unpack
 
 
@@ -40,12 +40,11 @@ class CallFuture(LightFuture):
 
 
 class FutureCall(PendingCall):
-    __slots__ = ("_outcome", "future", "held_bytes", "owner")
+    __slots__ = ("_outcome", "future", "owner")
 
     def __init__(self, parts: CallParts, owner: Owner) -> None:
         super().__init__(parts)
         self.owner = owner
-        self.held_bytes = self.nbytes if self.nbytes >= SMALL_BYTES else 0
         self.future = CallFuture()
         self.future.call = self
 

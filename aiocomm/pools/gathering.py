@@ -17,7 +17,7 @@ def gather_in_order(engine: Engine, requests: list[Request[Any]]) -> Request[lis
             try:
                 results.append(await request)
             except BaseException as error:
-                if is_cancelled:
+                if is_cancelled or isinstance(error, GeneratorExit):
                     return
                 errors.append(error)
         if errors:

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any
 
 from aiocomm._fast import critical
-from aiocomm.errors import StateError
+from aiocomm.core.handler_tasks import HandlerTasks
+from aiocomm.errors import EndpointClosedError
 from aiocomm.pools.awaited import awaitable_error
 from aiocomm.pools.balancer import Balancer
 from aiocomm.pools.calls import PendingCall
@@ -45,6 +46,7 @@ class OrderedMap:
         pack: Callable[[Any], CallParts],
         submit: Callable[[PendingCall], None],
         iterable: Iterable[Any] | AsyncIterable[Any],
+        tasks: HandlerTasks,
     ) -> None:
         self._balancer = balancer
         self._pack = pack
@@ -56,7 +58,8 @@ class OrderedMap:
         self._has_news = asyncio.Event()
         self._may_have_room = asyncio.Event()
         iterator = aiter(iterable) if isinstance(iterable, AsyncIterable) else iter(iterable)
-        self._task = asyncio.create_task(self._draw(iterator), name="aiocomm pool's map")
+        self._task = tasks.run(self._draw(iterator))
+        self._task.add_done_callback(self._on_drawn)
 
     async def take(self) -> Any:
         while self._items[0].outcome is None if self._items else self._is_drawing:
@@ -121,14 +124,13 @@ class OrderedMap:
                 if self._is_drawing:
                     self._add(value)
         except Exception as error:
-            self._error = error
-        except asyncio.CancelledError:
-            if self._is_drawing:  # The reader must not take this for the end of the items.
-                self._error = StateError("the map's iterable was cancelled before its end")
-            raise
-        finally:
-            self._is_drawing = False
-            self._has_news.set()
+            self._error = error if self._is_drawing else None
+
+    def _on_drawn(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled() and self._is_drawing:  # The reader must not take this for the end.
+            self._error = EndpointClosedError("the pool was closed before the map had finished")
+        self._is_drawing = False
+        self._has_news.set()
 
     def _add(self, value: Any) -> None:
         item = _Item(self._pack(value), self)

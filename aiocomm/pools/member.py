@@ -116,6 +116,11 @@ class Member:
             while True:
                 self._on_reply(*await self.endpoint.recv())
         except (OSError, MemoryError, ValueError):
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        """End the connection. If it has ended already, the items that had arrived stay readable."""
+        if not self.endpoint.closed:
             self.endpoint.abort()
 
     def _on_reply(

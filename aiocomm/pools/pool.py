@@ -8,8 +8,10 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from aiocomm._fast import Engine, Request, critical, place_of_upload
 from aiocomm.config import Options
+from aiocomm.core.handler_tasks import HandlerTasks
 from aiocomm.errors import StateError
 from aiocomm.keywords import WorkerOptions
+from aiocomm.launch.job import KILL_AFTER_SECONDS
 from aiocomm.pools import sizing
 from aiocomm.pools.awaited import PromisedCall, StreamedCall
 from aiocomm.pools.calls import PendingCall
@@ -76,6 +78,7 @@ class Pool:
         self._setup, self._args, self._options = setup, args, options
         self._supervisor: Supervisor | None = None
         self._running: Supervisor | None = None  # from the end of `start` until it closes
+        self._map_tasks = HandlerTasks()
         self._is_closed = False
 
     def __repr__(self) -> str:
@@ -288,7 +291,7 @@ class Pool:
         def pack(item: object) -> CallParts:
             return self._pack(self._running or self._refuse(), target, (item,), {})
 
-        source = OrderedMap(supervisor.balancer, pack, self._submit, iterable)
+        source = OrderedMap(supervisor.balancer, pack, self._submit, iterable, self._map_tasks)
         return Reader(supervisor.worker._engine, source)
 
     def _refuse(self) -> Supervisor:
@@ -350,6 +353,7 @@ class Pool:
         if supervisor.worker._engine.loop is not None:
             supervisor.worker._engine.check_loop()
         self._is_closed, self._running = True, None
+        self._map_tasks.cancel()
         try:
             if in_order:
                 supervisor.fail_streams()
@@ -357,3 +361,4 @@ class Pool:
                 await supervisor.close()
         finally:
             await supervisor.abort()
+        await self._map_tasks.wait(KILL_AFTER_SECONDS)

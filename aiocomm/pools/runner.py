@@ -38,6 +38,7 @@ class Runner:
         self._state: Any = _NO_SETUP
         self._load_target = functools.lru_cache(256)(pickle.loads)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._has_room = asyncio.Event()
         self._cancellable: dict[int, asyncio.Task[None]] = {}
         self._unread_streams: dict[int, tuple[Any, asyncio.Future[BaseException | None]]] = {}
         endpoint.worker.register(protocol.ITEMS_HANDLER, self._send_items)
@@ -63,7 +64,8 @@ class Runner:
             return
         for call in message:
             while len(self._tasks) >= self._concurrency:
-                await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+                self._has_room.clear()
+                await self._has_room.wait()
             if self._claims.take(call[0]) and (reply := self._start(*call)) is not None:
                 await reply
 
@@ -85,11 +87,15 @@ class Runner:
                 task = asyncio.create_task(self._finish(number, mode, result, upload, started))
                 self._cancellable[number] = task
                 self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                task.add_done_callback(self._forget)
                 return None
             return self._reply(number, RETURNED, self._pack_result(mode, result), started)
         except BaseException as error:
             return self._reply(number, RAISED, pack_error(error), started)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._has_room.set()
 
     def _call(
         self,
@@ -108,7 +114,7 @@ class Runner:
         if isinstance(upload_place, int):
             args = *args[:upload_place], upload, *args[upload_place + 1 :]
         elif upload_place is not None:
-            kwargs[upload_place] = upload
+            kwargs = {**(kwargs or {}), upload_place: upload}
         return function(*args, **kwargs) if kwargs else function(*args)
 
     def _off_loop(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -198,6 +204,8 @@ class Runner:
                         yield pack(item, self._copies)
             finally:
                 await self._close(iterator)
+        except GeneratorExit:
+            pass  # The stream's own end says why.
         except BaseException as error:
             failure = error
         ended.set_result(failure)

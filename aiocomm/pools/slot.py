@@ -94,9 +94,10 @@ class Slot:
                     return failure
                 return await self._serve(member, process, reader, on_ready)
             finally:
-                member.endpoint.abort()
+                member.hang_up()
         finally:
             process.kill()
+            newcomer.claims.release_memory()
 
     def _note_raised(self, error: BaseException) -> BaseException:
         # The first time, it is a mistake in the program. Later, something may have gone away.
@@ -116,7 +117,7 @@ class Slot:
             return await _death_of(process, " during its setup")
         if (error := setup.error.result()) is None:
             return None
-        member.endpoint.abort()  # It exits by itself, with what it has printed.
+        member.hang_up()  # It exits by itself, with what it has printed.
         await asyncio.wait([process.returncode], timeout=KILL_AFTER_SECONDS)
         await _death_of(process)
         return self._note_raised(error)
@@ -137,7 +138,7 @@ class Slot:
             # Its last replies are still to be read, but a process that it forked may hold the link.
             await asyncio.wait([reader], timeout=KILL_AFTER_SECONDS)
         finally:
-            member.endpoint.abort()
+            member.hang_up()
             unstarted = self._balancer.remove(member)
         if self.is_stopping:
             await asyncio.wait([process.returncode])

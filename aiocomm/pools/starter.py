@@ -54,13 +54,17 @@ class Starter:
     async def listen(self, worker: Worker) -> None:
         self._terms = self._terms._replace(address=str(await worker.listen()))
 
-    async def meet(self, endpoint: Endpoint) -> None:
-        """The handler for `Worker.serve`."""
+    async def accept_all(self, worker: Worker) -> None:
+        while True:
+            worker._engine.run(self._meet(await worker.accept()), "pool").release()
+
+    async def _meet(self, endpoint: Endpoint) -> None:
         with contextlib.suppress(ConnectionError):
             secret = await endpoint.recv()
             if type(secret) is bytes and secret in self._expected:
                 self._expected.pop(secret).set_result(endpoint)
-                await endpoint.wait_closed()
+            else:
+                endpoint.abort()
 
     def start(self, slot: int) -> Newcomer:
         terms = self._terms._replace(secret=secrets.token_bytes(16))

@@ -59,6 +59,7 @@ class Supervisor:
         }
         self._tasks: list[asyncio.Task[None]] = []
         self._started = asyncio.Event()
+        self._drained = asyncio.Event()
         self._setup_error: BaseException | None = None
 
     async def start(self) -> None:
@@ -67,7 +68,7 @@ class Supervisor:
         upload = functools.partial(send_upload, self.balancer, self.catalog.pack_item)
         self.worker.register(protocol.ITEMS_HANDLER, upload)
         self.worker._at_loop_end[self] = self.kill
-        self._tasks.append(asyncio.create_task(self.worker.serve(self._starter.meet)))
+        self._tasks.append(asyncio.create_task(self._starter.accept_all(self.worker)))
         for slot in self.slots.values():
             self._tasks.append(asyncio.create_task(self._fill(slot), name="aiocomm pool's slot"))
         await self._started.wait()
@@ -85,30 +86,29 @@ class Supervisor:
     def fail_streams(self) -> None:
         """A stream lasts as long as its reader likes, so `drain` should not wait for one."""
         for call in [call for call in self.calls() if call.mode == protocol.STREAM]:
-            call.fail(_closed())
+            call.fail(closed_error())
 
     async def drain(self, timeout: float | None) -> None:
         """Wait until no call is left that anyone wants, or for `timeout` seconds."""
-        drained = asyncio.Event()
 
         def look() -> None:
             if not any(call.is_wanted and not call.is_cancelled for call in self.calls()):
-                drained.set()
+                self._drained.set()
 
         self.balancer.on_end = look
         look()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(drained.wait(), timeout)
+            await asyncio.wait_for(self._drained.wait(), timeout)
 
     async def close(self) -> None:
         """Like `abort`, but first let the processes exit by themselves and flush their files."""
         try:
-            self.stop(_closed)
+            self.stop(closed_error)
             is_busy = any(self.calls())
             exits = []
             for slot in self.slots.values():
                 if slot.member is not None and slot.process is not None:
-                    slot.member.endpoint.abort()
+                    slot.member.hang_up()
                     exits.append(slot.process.returncode)
             if exits:
                 patience = self.worker.get_option("close_timeout")
@@ -118,8 +118,9 @@ class Supervisor:
 
     async def abort(self) -> None:
         """Fail every call, kill the processes, and wait until they have gone."""
-        self.stop(_closed)
+        self.stop(closed_error)
         self.kill()
+        self._args = ()
         endings: list[asyncio.Future[Any]] = [*self._tasks]
         endings += [slot.process.returncode for slot in self.slots.values() if slot.process]
         for task in self._tasks:
@@ -146,13 +147,14 @@ class Supervisor:
             slot.is_stopping = True
         for call in list(self.calls()):
             call.fail(self.make_refusal())
+        self._drained.set()
         self.balancer.stop()
 
     async def _fill(self, slot: Slot) -> None:
         try:
             error = await slot.keep_filled(self._note_ready)
         except asyncio.CancelledError:  # Perhaps by the end of `asyncio.run`.
-            self.stop(_closed)
+            self.stop(closed_error)
             raise
         if error is not None:
             self._give_up(slot, error)
@@ -176,7 +178,7 @@ class Supervisor:
             call.fail(make_refusal())
 
 
-def _closed() -> EndpointClosedError:
+def closed_error() -> EndpointClosedError:
     return EndpointClosedError("the pool was closed before this call had finished")
 
 

@@ -1,7 +1,6 @@
 import http.client
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -30,11 +29,6 @@ def answer(connection):
         connection.close()
 
 
-def first_answered(connections):
-    sockets = [connection.sock for connection in connections]
-    return connections.pop(sockets.index(select.select(sockets, [], [], 60)[0][0]))
-
-
 def two_workers(address, other_than=None):
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
@@ -45,7 +39,7 @@ def two_workers(address, other_than=None):
     raise TimeoutError("the pool did not fill")
 
 
-def test_the_service_retries_a_killed_workers_request_and_replaces_it():
+def test_the_service_loses_no_request_that_a_killed_worker_had_not_begun():
     pytest.importorskip("aiohttp")
     command = [sys.executable, ROOT / "examples/image_service.py", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as service:
@@ -55,13 +49,9 @@ def test_the_service_retries_a_killed_workers_request_and_replaces_it():
             assert answer(ask(address, "/gray/2x2", b"short"))[0] == 400
             os.kill(victim, signal.SIGSTOP)
             asked = [ask(address, "/gray/1920x1080", IMAGE.tobytes()) for _ in range(3)]
-            # Jobs go round robin, so once two are answered the stopped worker has the third.
-            for _ in range(2):
-                assert answer(first_answered(asked)) == (200, GRAY)
             os.kill(victim, signal.SIGKILL)
-            assert answer(asked.pop()) == (200, GRAY)
+            assert list(map(answer, asked)) == [(200, GRAY)] * 3
             assert survivor in two_workers(address, other_than=victim)
         finally:
             service.terminate()
-        assert "retrying a request" in service.stdout.read()
     assert service.returncode == 0

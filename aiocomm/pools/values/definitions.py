@@ -7,6 +7,7 @@ import logging
 import operator
 import re
 import sys
+import time
 import types
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,6 +20,7 @@ from aiocomm.pools.values.mirror import Absent
 from aiocomm.pools.values.plain import ATOMS
 
 LARGE_GLOBAL_BYTES = 64 << 10
+_WARN_AFTER_SECONDS = 2.0
 
 _UNCHANGING = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, re.Pattern)
 _FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
@@ -115,7 +117,9 @@ class Global(Definition):
         super().__init__((namespace["__name__"], name), Absent)
         self.namespace = namespace
         self._probe = partial(namespace.get, name, Absent)
+        self._name = name
         self._is_large = False
+        self._seconds_comparing = 0.0
         self.watch = Watch([self._probe], [Absent])
 
     def refresh(self, pack: Packer, is_thorough: bool) -> None:
@@ -123,13 +127,31 @@ class Global(Definition):
         is_same = value is self.value
         if is_same and (self.watch is not None or (self._is_large and not is_thorough)):
             return
+        started, uses = time.perf_counter(), self.uses
         revision = self._revise(pack, value)
+        if is_same and isinstance(revision.data, str):
+            # A queue of `multiprocessing` can be pickled only for a setup, so keep that revision.
+            self.uses, self.watch = uses, Watch([self._probe], [value])
+            return
+        if is_same and self._is_large:
+            self._note_comparison(time.perf_counter() - started)
         if not (is_same and self.revision and _have_same_content(revision, self.revision)):
             self.revision = revision
         can_change = isinstance(revision.data, bytes) and not _is_unchanging(value)
         self._is_large = size_of(revision[2:]) > LARGE_GLOBAL_BYTES
         self.watch = None if can_change else Watch([self._probe], [value])
         self.value = value
+
+    def _note_comparison(self, seconds: float) -> None:
+        before = self._seconds_comparing
+        self._seconds_comparing += seconds
+        if before < _WARN_AFTER_SECONDS <= self._seconds_comparing:
+            logging.getLogger("aiocomm.pool").warning(
+                "looking for changes in the large global %r takes %.1f ms at a call; make it in "
+                "the pool's setup or the executor's initializer",
+                self._name,
+                1000 * seconds,
+            )
 
 
 def _is_unchanging(value: object) -> bool:

@@ -53,7 +53,7 @@ def unpack_error(packed: Sequence[Any]) -> BaseException:
     data, type_name, text, trace = pickle.loads(packed[0])
     try:
         error: BaseException = unpack((data, packed[1]))
-    except Exception as failure:
+    except BaseException as failure:
         error = RemoteError(f"the call raised {type_name}: {text}", type_name, trace)
         if data:
             error.add_note(f"It could not be rebuilt here: {type(failure).__name__}: {failure}")
