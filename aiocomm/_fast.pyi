@@ -1368,7 +1368,7 @@ class Group:
     def stop_timer(self) -> None: ...
 
 @final
-class Executor:
+class PlanExecutor:
     def __new__(cls, group: Group, planner: Planner) -> Self: ...
     def settle_in(
         self, planner: Planner, segment: SharedSegment | None, peers: PeerMemory | None
@@ -1387,7 +1387,7 @@ class Executor:
 class CommunicatorBase:
     _engine: Engine
     _group: Group
-    _executor: Executor
+    _executor: PlanExecutor
     _renumber: Callable[[BaseException], BaseException]
     def _is_usable(self) -> bool: ...
     # The engine calls these two, and the subclass provides them.

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from aiocomm._fast import Executor, Group, PeerMemory, SharedSegment, Traffic, critical
+from aiocomm._fast import Group, PeerMemory, PlanExecutor, SharedSegment, Traffic, critical
 from aiocomm.collectives import signature
 from aiocomm.collectives.algorithms.placement import Placement
 from aiocomm.collectives.algorithms.selection import Planner
@@ -27,7 +27,7 @@ _LONGEST_REASON = 1000
 
 
 class Supervisor:
-    """Owns the engine's `Group` and `Executor`, and decides which of their collectives fail."""
+    """Owns the engine's `Group` and `PlanExecutor`, and decides which of their collectives fail."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Supervisor:
         self.timeouts = Timeouts(self.group, self.control, peers.others, self.revoke)
         self._host = [peers.rank]
         apart = Placement.of(job.records[member].machine for member in peers.members)
-        self.executor = Executor(self.group, self._planner(apart))
+        self.executor = PlanExecutor(self.group, self._planner(apart))
         self.stalls = Stalls(self.group, self.executor, self.control, self.revoke)
 
     def settle_in(self, placement: Placement, segment: SharedSegment | None) -> None:

@@ -50,6 +50,37 @@ def test_a_script_needs_no_guard_and_runs_once(tmp_path):
     ]
 
 
+def test_what_pickle_cannot_copy_is_made_anew_and_sentinels_stay_themselves(tmp_path):
+    script = """
+        import contextvars, functools, threading, typing
+        import aiocomm
+
+        class Unset:
+            pass
+
+        MISSING, UNSET = object(), Unset()
+        Id = typing.NewType("Id", int)
+        local, variable = threading.local(), contextvars.ContextVar("variable", default=4)
+
+        @functools.singledispatch
+        def describe(value):
+            return "any"
+
+        @describe.register
+        def _(value: int):
+            return "int"
+
+        def work(first=MISSING, second=UNSET):
+            local.calls = getattr(local, "calls", 0) + 1
+            return first is MISSING, second is UNSET, describe(Id(1)), variable.get(), local.calls
+
+        with aiocomm.Executor(1) as executor:
+            executor.submit(work).result()
+            print(*executor.submit(work).result(), executor.submit(describe, "").result())
+    """
+    assert run_script(tmp_path, script) == "True True int 4 2 any\n"
+
+
 def test_what_a_process_keeps_in_globals_stays_its_own(tmp_path):
     script = """
         import aiocomm

@@ -44,6 +44,22 @@ async def test_arrays_keep_their_dtype_order_and_class_and_arrive_writable():
                 assert copy.flags.f_contiguous or not array.flags.f_contiguous
 
 
+async def test_tensors_arrive_as_they_were():
+    torch = pytest.importorskip("torch")
+    large = torch.arange(60_000.0).reshape(200, 300)
+    tensors = [large, large.T, large[5], large.bfloat16(), torch.tensor(True), torch.ones(0, 2)]
+    tensors += [torch.ones(2, requires_grad=True), torch.nn.Parameter(large), large.to_sparse()]
+    tensors += [torch.tensor([1j]).conj()]
+    async with aiocomm.Pool(1) as pool:
+        for tensor in tensors:
+            copy = await pool.call(same, tensor)
+            assert (type(copy), copy.requires_grad) == (type(tensor), tensor.requires_grad)
+            torch.testing.assert_close(copy, tensor, rtol=0, atol=0, check_stride=True)
+        call = pool.call(torch.sum, large)
+        large.resize_(1_000_000).zero_()
+        assert await call > 0
+
+
 async def test_types_shared_references_and_cycles_are_kept():
     @dataclasses.dataclass
     class Node:
@@ -56,7 +72,7 @@ async def test_types_shared_references_and_cycles_are_kept():
     node, large = Node([]), np.zeros(100_000)
     node.links += node, Pair(large, large)
     values = [Colour.RED, collections.OrderedDict(a=1), bytearray(1), fractions.Fraction(1, 3)]
-    values += ["\ud800", 2**200, np.float32(1), range(3), Node, type(None)]
+    values += ["\ud800", 2**200, np.float32(1), range(3), bytes(50_000), b"", Node, type(None)]
     methods = dict(vars(Node))
     async with aiocomm.Pool(1) as pool:
         for value in values:
@@ -65,6 +81,7 @@ async def test_types_shared_references_and_cycles_are_kept():
         copy = await pool.call(same, node)
         assert type(copy) is Node and copy.links[0] is copy
         assert type(copy.links[1]) is Pair and copy.links[1].left is copy.links[1].right
+        assert await pool.call(lambda: dataclasses.fields(Node)[0].default is dataclasses.MISSING)
         assert await pool.call(lambda a, b: a is b, large, large)
         assert await pool.call(lambda a, b: a is b, node, b=node)
         assert (await pool.call(lambda: lambda x: x + 1))(1) == 2

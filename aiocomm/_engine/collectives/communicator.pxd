@@ -1,7 +1,7 @@
 cdef class CommunicatorBase:
     cdef public Engine _engine
     cdef public Group _group
-    cdef public Executor _executor
+    cdef public PlanExecutor _executor
     cdef public object _renumber  # puts this communicator's ranks into an error about the job's
 
     cdef inline bint usable(self) noexcept

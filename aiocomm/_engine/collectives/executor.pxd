@@ -1,6 +1,6 @@
 @cython.final
 cdef class Run(Operation):
-    cdef Executor executor
+    cdef PlanExecutor executor
     cdef int kind  # of its algorithm, which for `split` is not the one in its signature
     cdef Signature signature
     cdef Arithmetic arithmetic
@@ -14,7 +14,7 @@ cdef class Run(Operation):
 
 
 @cython.final
-cdef class Executor:
+cdef class PlanExecutor:
     cdef Group group
     cdef Scheduler scheduler
     cdef Schedules schedules

@@ -39,7 +39,7 @@ cdef class Run(Operation):
         return self.executor.messages.awaited or self.executor.segment
 
     cdef int run(self) except -1:
-        cdef Executor executor = self.executor
+        cdef PlanExecutor executor = self.executor
         if self.state != PENDING or executor.is_advancing:
             return 0
         try:
@@ -100,7 +100,7 @@ cdef class Run(Operation):
 
 
 @cython.final
-cdef class Executor:
+cdef class PlanExecutor:
     """`planner` is a Planner. It may be replaced once the ranks know where they all run."""
 
     def __cinit__(self, Group group not None, planner):

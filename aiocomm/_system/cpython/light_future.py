@@ -18,7 +18,7 @@ _PENDING = concurrent.futures.Future()._state
 class _Condition(_thread.RLock):  # type: ignore[misc]
     _waiters: Any = None
 
-    notify = threading.Condition.notify
+    notify: Any = threading.Condition.notify
 
     def wait(self, timeout: float | None = None) -> bool:
         if self._waiters is None:

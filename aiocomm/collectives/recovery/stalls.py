@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from aiocomm._fast import Executor, Group
+from aiocomm._fast import Group, PlanExecutor
 from aiocomm.collectives.recovery.control import ControlMessages
 from aiocomm.collectives.recovery.revocation import Revocation
 from aiocomm.collectives.signature import RankSignature, mismatch
@@ -21,7 +21,7 @@ class Stalls:
     def __init__(
         self,
         group: Group,
-        executor: Executor,
+        executor: PlanExecutor,
         control: ControlMessages,
         revoke: Callable[[Revocation], None],
     ) -> None:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import linecache
-import sys
 import threading
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-import cloudpickle
-
-from aiocomm._system.cpython.processes import CachedFunction
 from aiocomm.pools.values import functions, mirror
+from aiocomm.pools.values.call_pickler import CallPickler
 from aiocomm.pools.values.definitions import Code, Definition, Global, ImportPath, Installer, Watch
 from aiocomm.pools.values.forms import CallParts, Key, Packed, Revision
-from aiocomm.pools.values.pickler import ValuePickler
 from aiocomm.pools.values.plain import pack_plain_arguments
 
 _T = TypeVar("_T")
@@ -24,7 +19,6 @@ _T = TypeVar("_T")
 # A program may make functions and classes without end, so each cache starts again at this size.
 _MOST_CACHED = 1024
 _TARGET_TYPES = frozenset({types.FunctionType, types.BuiltinFunctionType, type})
-_IS_REENTRANT = {type(threading.Lock()): False, type(threading.RLock()): True}
 
 
 _Look: TypeAlias = tuple[Sequence[Revision], Watch | None]
@@ -51,7 +45,7 @@ class Catalog:
         self._outlines: dict[tuple[int, int], tuple[Any, functions.Outline, list[Definition]]] = {}
         self._targets: dict[object, _Target] = {}
         self._no_target = _Target(None, ())
-        self._spare_picklers: list[_CallPickler] = []
+        self._spare_picklers: list[CallPickler] = []
 
     def pack_call(
         self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any], is_thorough: bool
@@ -95,7 +89,7 @@ class Catalog:
         try:
             pickler = self._spare_picklers.pop()
         except IndexError:
-            pickler = _CallPickler(self)
+            pickler = CallPickler(self)
         pickler.whole = whole
         packed = pickler.pack(value, True)
         uses, pickler.uses, pickler.whole = pickler.uses, [], None
@@ -168,68 +162,3 @@ def _remember(cache: dict[Any, _T], key: object, value: _T) -> _T:
         cache.clear()
     cache[key] = value
     return value
-
-
-class _CallPickler(ValuePickler):
-    """Refers to definitions by number, and notes which it has met.
-
-    Attributes:
-        whole: The function or class to pickle itself. It is None for a call's own values.
-    """
-
-    def __init__(self, catalog: Catalog) -> None:
-        super().__init__()
-        self._catalog = catalog
-        self.uses: list[Definition] = []
-        self.whole: object = None
-
-    def reduce_code(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _IS_REENTRANT and self.whole is not None:
-            return mirror.make_lock, (_IS_REENTRANT[kind],)
-        if not (kind is types.FunctionType or kind is CachedFunction or issubclass(kind, type)):
-            return NotImplemented
-        definition = self._catalog.known_code(value)
-        if definition is None and value is not self.whole:
-            reduced = self._reduce_by_value(value)
-            if reduced is NotImplemented:
-                return self.by_name(value)
-            if not _is_definition(value, reduced):
-                return reduced
-            definition = self._catalog.add_code(value)
-        if definition is not None and value is not self.whole:
-            self.uses.append(definition)
-            return mirror.look_up, (definition.key,)
-        make, arguments, *rest = self._reduce_by_value(value)
-        module = sys.modules.get(value.__module__)
-        # The process may look it up by name, as `pickle` does.
-        if module is not None and getattr(module, value.__name__, None) is value:
-            self.uses.append(self._catalog.global_named(vars(module), value.__name__))
-        return mirror.adopt, (mirror.key_of(value), make, arguments), *rest
-
-    def _reduce_by_value(self, value: Any) -> Any:
-        """Return NotImplemented if a process can import it."""
-        name = getattr(value, "__module__", None)
-        can_import = isinstance(name, str) and functions.can_import(name)
-        if type(value) is CachedFunction:
-            if can_import and functions.is_found_by_name(value):
-                return NotImplemented
-            return mirror.make_cached_function, (value.__wrapped__, value.cache_parameters())
-        if not can_import and name != "__main__" and name in sys.modules:
-            _pickle_by_value(sys.modules[name])
-        is_ours = type(value) is types.FunctionType and functions.has_module_globals(value)
-        if not is_ours or (can_import and functions.is_found_by_name(value)):
-            return cloudpickle.Pickler.reducer_override(self, value)
-        outline, uses = self._catalog.outline(value)
-        self.uses += uses
-        return functions.reduce_function(value, outline)
-
-
-_pickle_by_value = functools.cache(cloudpickle.register_pickle_by_value)
-
-
-def _is_definition(value: Any, reduced: Any) -> bool:
-    """Whether it should stay one object in a process. Other functions go with each call."""
-    if isinstance(value, type):
-        return len(reduced) > 2  # Otherwise it is built in, like the type of None.
-    return "." not in getattr(value, "__qualname__", ".") and functions.is_found_by_name(value)

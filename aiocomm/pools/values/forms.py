@@ -39,4 +39,5 @@ The iterable comes after its position or its keyword.
 
 def size_of(packed: Sequence[Any]) -> int:
     data, buffers = packed
-    return len(data) + sum(buffer.nbytes for buffer in buffers if type(buffer) is not Reference)
+    sent = [buffer for buffer in buffers if type(buffer) is not Reference]
+    return len(data) + sum([len(each) if type(each) is bytes else each.nbytes for each in sent])

@@ -13,7 +13,6 @@ import marshal
 import pickle
 import secrets
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -166,10 +165,6 @@ def fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:
 
 def make_cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
-
-
-def make_lock(is_reentrant: bool) -> object:
-    return threading.RLock() if is_reentrant else threading.Lock()
 
 
 def set_source(filename: str, lines: list[str]) -> None:

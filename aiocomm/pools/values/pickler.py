@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
+import sys
 import types
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from aiocomm._fast import as_array
 from aiocomm._system.cpython.processes import multiprocessing_reducer
+from aiocomm.arrays import as_tensor
 from aiocomm.messages import Reference
 from aiocomm.pools.values import mirror
 from aiocomm.pools.values.forms import SMALL_BYTES, Packed
+from aiocomm.pools.values.plain import is_plain_array
 from aiocomm.pools.values.snapshots import snapshot
 
 
@@ -50,6 +55,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if value.flags.writeable else self._reduce_read_only(value)
         if kind is Reference:
             return _same, (self._stand_in_for(value),)
+        if kind.__name__ == "Tensor" and (array := _array_of_plain_tensor(value)) is not None:
+            return as_tensor, (array,)
         if (reducer := multiprocessing_reducer(kind)) is not None:
             return reducer(value)
         return self.reduce_code(value)
@@ -93,6 +100,18 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _bytes_of(self, buffer: pickle.PickleBuffer) -> np.ndarray[Any, Any]:
         view = np.frombuffer(buffer.raw(), np.uint8)
         return snapshot(view) if self._copies else view
+
+
+def _array_of_plain_tensor(value: Any) -> np.ndarray[Any, Any] | None:
+    """torch's own pickling takes several copies, and much time even for a small tensor."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor or value.requires_grad or vars(value):
+        return None
+    if value.is_cpu and value.layout is torch.strided and not value.is_nested:
+        with contextlib.suppress(TypeError, BufferError, RuntimeError):  # NumPy has no such array.
+            array = as_array(value)
+            return array if is_plain_array(array) else None
+    return None
 
 
 def _same(value: object) -> object:
