@@ -83,6 +83,7 @@ nav:
       - tutorial/failures.md
   - How-to:
       - how-to/recipes.md
+      - how-to/pools.md
       - how-to/launcher.md
       - how-to/clusters.md
       - how-to/security.md
@@ -100,6 +101,7 @@ nav:
           - reference/messages.md
           - reference/calls.md
           - reference/streams.md
+          - reference/pools.md
           - reference/collectives.md
           - reference/shared-arrays.md
           - reference/remote-memory.md
@@ -112,6 +114,7 @@ nav:
           - reference/api/worker.md
           - reference/api/endpoint.md
           - reference/api/streams.md
+          - reference/api/pools.md
           - reference/api/communicator.md
           - reference/api/shared-arrays.md
           - reference/api/errors.md
