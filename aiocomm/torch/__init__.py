@@ -1,8 +1,13 @@
 """Importing this registers the `torch.distributed` backend "aiocomm". See docs/how-to/torch.md."""
 
+from datetime import timedelta
+from typing import Any
+
 from torch.distributed import Backend
 
-from aiocomm.torch.group import ProcessGroup
+from aiocomm.torch import compiled
+from aiocomm.torch.in_python import stand_in_for
+from aiocomm.torch.operations import Operations
 
 __all__ = ["register"]
 
@@ -13,7 +18,13 @@ def register() -> None:
     Importing `aiocomm.torch` does this already, so programs need not call it. It is the entry point
     for releases of torch that load backends by themselves.
     """
-    Backend.register_backend("aiocomm", ProcessGroup, devices=["cpu"])
+    Backend.register_backend("aiocomm", _make_backend, devices=["cpu"])
+
+
+def _make_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    layer = compiled.load()  # This comes first, so that building it takes none of the timeout.
+    operations = Operations(store, rank, size, timeout)
+    return stand_in_for(operations) if layer is None else layer.make_backend(operations)
 
 
 register()

@@ -88,8 +88,11 @@ class Work(dist.Work):
         over = torch.futures.Future()
         # DDP's C++ sees an error only if a callback raised it.
         future = over.then(lambda _: self.result())
-        self._driver.call_when_over(self, lambda: over.set_result(None))
+        self.call_when_over(lambda: over.set_result(None))
         return future
+
+    def call_when_over(self, callback: Callable[[], object]) -> None:
+        self._driver.call_when_over(self, callback)
 
     def result(self) -> list[Any]:
         self.wait()
@@ -125,6 +128,8 @@ class Driver:
         self._unwatched: dict[Work, None] = {}
         self._watched: set[Work] = set()
         self.is_closed = False
+        self.own_timeout: float | None = None
+        """If set, it replaces the communicator's `timeout`."""
         # Futures' callbacks may block or call the group, so they cannot run on the loop.
         self._callbacks = concurrent.futures.ThreadPoolExecutor(1, "aiocomm torch callbacks")
         self._callback_thread = self._callbacks.submit(threading.get_ident).result()
@@ -141,7 +146,7 @@ class Driver:
 
         `blocks` says that the caller will wait at once. `timeout` replaces the group's.
         """
-        self.shared.borrow(self._start, work, start, blocks, timeout)
+        self.shared.borrow(self._start, work, start, blocks, timeout or self.own_timeout)
         if threading.get_ident() == self._callback_thread and not work.is_message:
             # The callback may wait for this work's future, which only this thread completes.
             self.wait(work, None)
@@ -150,7 +155,7 @@ class Driver:
     def wait(self, work: Work, timeout: float | None) -> None:
         ended = self._hand_over(work, try_here=True)
         if work.is_message:
-            timeout = timeout or self.comm.worker.get_option("timeout")
+            timeout = timeout or self.own_timeout or self.comm.worker.get_option("timeout")
         if ended is None or concurrent.futures.wait([ended], timeout).done:
             return
         if not work.is_message:
@@ -213,7 +218,7 @@ class Driver:
         self._advance(work, blocks)
         if not (work.is_over or blocks):
             work.remember_addresses()
-        if not work.is_over and timeout is not None:
+        if not (work.is_over or work.is_message) and timeout is not None:
             self._watch(work, self.comm._membership.own_timeout(first, timeout))
         elif not work.is_over:
             self._unwatched[work] = None

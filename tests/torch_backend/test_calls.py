@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -12,10 +13,15 @@ import torch
 import torch.distributed as dist
 
 import aiocomm
+from aiocomm.torch.operations import Operations
 
 
 def values(rank, count, dtype=torch.float32):
     return ((torch.arange(count) * 7 + rank * 3) % 5 + 1).to(dtype)
+
+
+def all_operations():
+    return [each for each in gc.get_objects() if type(each) is Operations]
 
 
 def finish(work):
@@ -46,6 +52,37 @@ def reductions(rank, size):
     dist.all_reduce(grid[:, ::2])
     assert grid.tolist() == [[3, 1] * 3] * 4
     grid.untyped_storage().resize_(0)  # as FSDP does, and `Tensor.numpy()` would forbid
+
+
+def averages_of_integers(rank, size):
+    def mine(dtype=torch.int64):
+        return torch.tensor([4 + 2 * rank, rank == 0, -4 * (rank == 0)]).to(dtype)
+
+    average = dist.ReduceOp.AVG
+    for dtype, async_op in (torch.int64, False), (torch.int8, True):
+        finish(dist.all_reduce(x := mine(dtype), average, async_op=async_op))
+        assert (x.tolist(), x.dtype) == ([6, 0, -1], dtype)
+    dist.reduce(x := mine(), 1, average)
+    assert x.tolist() == ([6, 0, -1] if rank == 1 else mine().tolist())
+    for whole, call in (mine(), dist.reduce_scatter_single), ([*mine().chunk(3)], dist.reduce_scatter):
+        call(x := torch.zeros(1, dtype=torch.int64), whole, average)
+        assert x.item() == [6, 0, -1][rank]
+
+
+def sparse_tensors(rank, size):
+    with torch.inference_mode():
+        counts = torch.tensor([1.0, 0, rank]).bfloat16().to_sparse()
+        if rank == 0:
+            dist.recv(torch.ones(1), 1)
+        work = dist.all_reduce(counts, async_op=True)
+        future = work.get_future()  # The group's own thread will now finish it.
+        if rank == 1:
+            dist.send(torch.ones(1), 0)
+        future.wait()
+        assert counts.to_dense().tolist() == [3, 0, 3]
+    for odd in torch.ones(2, 3).to_sparse(), torch.ones(2, 2).to_sparse(1), torch.eye(2).long().to_sparse():
+        with pytest.raises(dist.DistBackendError, match=r"MismatchError.*rank 2 passed"):
+            dist.all_reduce(odd if rank == 2 else torch.ones(2, 2).to_sparse())
 
 
 def every_collective(rank, size):
@@ -125,7 +162,7 @@ def objects_and_subgroups(rank, size):
     outer, alone = dist.new_group([0, 2]), dist.new_group([1])
     dist.all_reduce(x := torch.tensor([rank + 1]), group=alone if rank == 1 else outer)
     assert x.item() == (2 if rank == 1 else 4)
-    assert dist.get_backend() == dist.group.WORLD.name() == "aiocomm"
+    assert dist.get_backend() == "aiocomm"
 
 
 def progress_without_a_caller(rank, size):
@@ -176,7 +213,6 @@ def mistakes(rank, size):
         (ValueError, "one a rank", lambda: dist.all_gather([torch.ones(1)], torch.ones(1))),
         (ValueError, "evenly", lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4))),
         (ValueError, "3 times", lambda: dist.reduce_scatter_single(torch.ones(2), torch.ones(4))),
-        (RuntimeError, "CPU tensors", lambda: dist.all_reduce(torch.ones(1, device="meta"))),
     ]:
         with pytest.raises(error, match=phrase):
             call()
@@ -202,6 +238,8 @@ def a_second_group_after_the_first(rank, size):
     "body",
     [
         reductions,
+        averages_of_integers,
+        sparse_tensors,
         every_collective,
         uneven_and_batched,
         messages,
@@ -213,8 +251,9 @@ def a_second_group_after_the_first(rank, size):
         a_second_group_after_the_first,
     ],
 )
-def test_every_rank_passes(run_ranks, body):
-    assert run_ranks(body) == [None] * 3
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "no_compiler"])
+def test_every_rank_passes(run_ranks, body, compiled):
+    assert run_ranks(body, compiled=compiled) == [None] * 3
 
 
 def moves_tensors_that_are_its_own_again(rank, size):
@@ -242,12 +281,13 @@ def interrupted_again_and_again(rank, size):
             dist.barrier()
         raise KeyboardInterrupt
 
+    [shared] = [each._driver.shared for each in all_operations()]
     signal.signal(signal.SIGALRM, interrupt)
     for attempt in range(300):
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 1e-6 * (1 + attempt))
             while True:
-                dist.group.WORLD._driver.shared.borrow(int)
+                shared.borrow(int)
     dist.barrier()
 
 
@@ -257,10 +297,10 @@ def test_ctrl_c_and_signal_handlers_leave_the_group_usable(run_ranks):
 
 def over_tcp(rank, size):
     os.environ.update(AIOCOMM_SHARED_MEMORY="no", PYTHONASYNCIODEBUG="1")
-    dist.distributed_c10d._update_default_pg(group := dist.new_group())
+    dist.distributed_c10d._update_default_pg(dist.new_group())
     every_collective(rank, size)
     messages(rank, size)
-    return group._comm.worker.get_option("shared_memory")
+    return all(each._comm.worker.get_option("shared_memory") for each in all_operations())
 
 
 def test_options_come_from_the_environment(run_ranks):
