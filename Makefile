@@ -74,7 +74,8 @@ export UV_HTTP_TIMEOUT ?= 300
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo tools test test-exhaustive test-newest test-lowest test-interrupted test-released \
-	lint docs dist check-install sanitize fuzz soak simulate bench $(SUITES) clean always
+	lint docs dist check-extras check-install sanitize fuzz soak simulate bench $(SUITES) clean \
+	always
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -115,6 +116,13 @@ docs: $(DOCS_TOOLS)
 
 dist:
 	.ci/dist $(WHEELS)
+
+# PyPI's torch is built for CUDA 13.
+check-extras: | $(NEWEST)/bin/uv
+	for extras in cuda cuda12 cuda13 "cuda13 torch dask xgboost"; do \
+		$(call uv,$(NEWEST),compile) pyproject.toml $$(printf ' --extra %s' $$extras) \
+			| grep ^cupy || exit; \
+	done
 
 check-install: $(TOOLS)
 	$(UNOPTIMISED) .ci/check-install sdist $(abspath $(BIN))/python

@@ -1,6 +1,6 @@
 # The order of .ci/run's stages. Each is a target of the Makefile, and the longest come first.
 STAGES := tools test-newest sanitize test test-exhaustive test-lowest fuzz dist test-released \
-	test-interrupted lint check-install docs
+	test-interrupted lint check-extras check-install docs
 
 # Two stages share the machine, so each has half of the test processes that it would have alone.
 export WORKERS := $(shell nproc | awk '{ print $$1 < 4 ? $$1 : 4 }')
@@ -14,6 +14,7 @@ all: $(STAGES)
 sanitize test test-exhaustive fuzz test-released test-interrupted lint check-install docs: tools
 # Or make would reach these first, and give them the place that a longer stage needs.
 test-lowest dist: tools
+check-extras: test-newest
 # These two share the instrumented engine.
 fuzz: sanitize
 fuzz: STAGE_ARGS := --runs 2000

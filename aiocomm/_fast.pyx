@@ -31,6 +31,7 @@ from aiocomm.arrays import (
     TENSOR_MOVED, DeviceArrayError, as_tensor, build_dtype, check_elements_apart, describe_dtype,
     dtype_of_torch, fingerprint, is_on_device, is_torch_tensor, plain_view, unviewable,
 )
+from aiocomm.current_streams import with_these_streams
 from aiocomm.datatypes.kind import Encoded, Joined
 from aiocomm.datatypes.pickled import PICKLED, refusal_to_unpickle
 from aiocomm.datatypes.refusals import check_is_plain_container, locate, locate_in_call, unsendable

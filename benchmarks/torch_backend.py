@@ -1,7 +1,7 @@
 """`make bench-torch_backend`: torch.distributed on aiocomm beside Gloo, in two processes.
 
 Both groups live in the same one-thread processes, and alternate. The sums are checked, and so is
-that both train the same model.
+that both train the same model. The last column is torch's fake backend, which moves no data.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 from torch import nn
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers that backend)
 
 import aiocomm.torch  # noqa: F401  (registers the backend)
 from aiocomm.units import format_size
@@ -49,7 +50,7 @@ def race(steps: list[Step], rounds: int) -> list[float]:
 def allreduce(nbytes: int, groups: list[Any], rounds: int) -> list[float]:
     tensor = torch.zeros(nbytes // 4)
     times = race([partial(dist.all_reduce, tensor, group=group) for group in groups], rounds)
-    for group in groups:
+    for group in groups[:2]:
         dist.all_reduce(tensor.copy_(torch.arange(len(tensor))), group=group)
         assert torch.equal(tensor, RANKS * torch.arange(float(len(tensor))))
     return times
@@ -66,14 +67,14 @@ def ddp(network: Any, batch: Any, groups: list[Any], rounds: int) -> list[float]
     steps: list[Step] = [partial(step, m, torch.optim.SGD(m.parameters(), 1e-3)) for m in models]
     for each in steps * 3:
         each()
-    assert all(map(torch.equal, *(model.parameters() for model in models)))
+    assert all(map(torch.equal, models[0].parameters(), models[1].parameters()))
     return race(steps, rounds)
 
 
 def be_rank(rank: int, store: str, rounds: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("aiocomm", f"file://{store}", rank=rank, world_size=RANKS)
-    groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
+    groups = [dist.group.WORLD, dist.new_group(backend="gloo"), dist.new_group(backend="fake")]
     layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
     perceptron = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(4)))
     works = {f"allreduce {format_size(n)}": partial(allreduce, n) for n in (8, 1 << 16, 1 << 24)}
@@ -83,12 +84,13 @@ def be_rank(rank: int, store: str, rounds: int) -> None:
     works["DDP step: perceptron, 4.2 M weights, 32 rows"] = partial(
         ddp, perceptron, torch.randn(32, 1024) + rank
     )
-    table = Table(f"torch {torch.__version__}", "aiocomm", "Gloo", "speedup", box=None)
+    table = Table(f"torch {torch.__version__}", "aiocomm", "Gloo", "speedup", "no data", box=None)
     for name, work in works.items():
-        own, rival = work(groups, rounds)
-        table.add_row(name, f"{own * 1e3:.3f} ms", f"{rival * 1e3:.3f} ms", f"{rival / own:.2f}x")
+        own, rival, floor = work(groups, rounds)
+        times = [f"{seconds * 1e3:.3f} ms" for seconds in (own, rival, floor)]
+        table.add_row(name, *times[:2], f"{rival / own:.2f}x", times[2])
     if rank == 0:
-        Console(width=100).print(table)
+        Console(width=110).print(table)
     dist.destroy_process_group()
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from aiocomm import current_streams
 from aiocomm._fast import (
     MAX_DEPTH,
     Arithmetic,
@@ -25,12 +26,13 @@ from aiocomm._fast import (
     new_staging,
 )
 from aiocomm._system.linux.machine import boot_id
-from aiocomm._threads import in_thread
 from aiocomm.arrays import is_on_device
+from aiocomm.collectives import nccl_turns
 from aiocomm.collectives.parts import plan_exchange, share
 from aiocomm.collectives.signature import sign
 from aiocomm.cuda import nccl
-from aiocomm.cuda.array import DeviceArray, view
+from aiocomm.cuda.array import DeviceArray, Mark, view
+from aiocomm.cuda.reservations import Reservation
 from aiocomm.cuda.staging import Staging, writable_view
 from aiocomm.errors import NotSupportedError
 
@@ -52,7 +54,9 @@ class _Call:
     root: int
     source: DeviceArray | None = None
     target: DeviceArray | None = None
-    source_is_ready: Any = None
+    streams: current_streams.Streams | None = None
+    packed: Any = None
+    source_is_ready: Mark | None = None
 
 
 class DeviceCollectives:
@@ -89,7 +93,9 @@ class DeviceCollectives:
             return self._start_staged(call)
         if op is None:
             plan_exchange(comm, name, _stand_in(call.data), root)
-        call.source_is_ready = call.source and call.source.mark()
+        call.streams = current_streams.current()
+        if call.source is not None:
+            call.packed, call.source_is_ready = call.source.packed(), call.source.mark()
         signature = sign(name, comm._engine.options.reproducible, root, signed, on_device=True)
         return comm._group.start(self._run(call, signature), name)
 
@@ -129,18 +135,31 @@ class DeviceCollectives:
         return request
 
     async def _run(self, call: _Call, signature: bytes) -> Any:
-        obstacle = await self._vote(call, signature) or await self._connect(call, signature)
+        # Waiting for its input, with the GPU reserved, a call would hold other communicators up.
+        if call.source_is_ready is not None and not call.source_is_ready.has_passed():
+            await asyncio.wrap_future(call.source_is_ready.passed(call.packed, call.source))
+        array = call.source or call.target
+        assert array is not None
+        reservation = Reservation(array.device)
+        try:
+            obstacle = (
+                await self._vote(call, array, signature)
+                or await nccl_turns.reserve(self._comm, signature, reservation)
+                or await self._connect(array, signature)
+            )
+        except BaseException:
+            reservation.release()
+            raise
         if obstacle is None:
-            return await self._run_on_nccl(call)
+            return await self._run_on_nccl(call, reservation)
+        reservation.release()
         if self._mode == "required":
             raise NotSupportedError(f'device_p2p is "required", and {obstacle}')
         log.debug("staging a %s through host memory: %s", call.name, obstacle)
         return await self._run_staged(call)
 
-    async def _vote(self, call: _Call, signature: bytes) -> str | None:
+    async def _vote(self, call: _Call, array: DeviceArray, signature: bytes) -> str | None:
         """Return why NCCL cannot serve this call, or None. All ranks get the same answer."""
-        array = call.source or call.target
-        assert array is not None
         gpu = [boot_id(), nccl.bus_id(array.device)]
         outline = call.target and not call.op and [call.target.nbytes, call.target.dtype.str]
         own = json.dumps([self._objection(call, array), gpu, outline]).encode()
@@ -178,49 +197,38 @@ class DeviceCollectives:
             is_even = (array.dtype, array.nbytes * parts) == (target.dtype, target.nbytes)
         return None if is_even and array.dtype.isnative else "the data does not divide evenly"
 
-    async def _connect(self, call: _Call, signature: bytes) -> str | None:
+    async def _connect(self, array: DeviceArray, signature: bytes) -> str | None:
         """Start NCCL if this is its first use. Return why that failed, or None."""
         if self._nccl is not None:
             return None
-        array = call.source or call.target
-        assert array is not None
         self._nccl = nccl.Nccl(array.device, self._rank, self._size)
-        own, failure = b"", "rank 0 could not make NCCL's id"
-        try:
-            own = await asyncio.wrap_future(in_thread(nccl.unique_id)) if self._rank == 0 else b""
-        except RuntimeError as error:
-            failure = str(error)
-        if nccl_id := (await share(self._comm, signature, own))[0]:
-            connecting = asyncio.wrap_future(self._nccl.connect(nccl_id))
-            await asyncio.wait([connecting])
-            failure = repr(connecting.exception()) if connecting.exception() else ""
-        if any(failures := await share(self._comm, signature, failure.encode()[:1000])):
-            self._obstacle = f"NCCL did not start: {max(failures).decode(errors='replace')}"
+        if failure := await nccl_turns.connect(self._comm, signature, self._nccl):
+            self._obstacle = f"NCCL did not start: {failure}"
             log.warning("%s", self._obstacle)
             self._nccl.close(in_order=False)
         return self._obstacle
 
-    async def _run_on_nccl(self, call: _Call) -> Any:
+    async def _run_on_nccl(self, call: _Call, reservation: Reservation) -> Any:
         array = call.target or call.source
         assert self._nccl is not None and array is not None
-        job = nccl.Job(
-            call.name, call.op, call.root, call.source, call.source_is_ready, array.nbytes
-        )
+        job = nccl.Job(call.name, call.op, call.root, call.source, call.packed, array.nbytes)
         try:
-            result = await asyncio.wrap_future(self._nccl.run(job))
+            result = await asyncio.wrap_future(self._nccl.run(job, reservation))
         except BaseException:
+            reservation.abandon()
             self._nccl.close(in_order=False)
             raise
         if call.target is not None:
             packed = call.target.write_from(result.data.ptr, array.nbytes)
-            copied = call.target.mark()
-            # The thread keeps the copy's buffers alive until the device has finished with them.
-            in_thread(lambda: (copied.synchronize(), result, packed))
+            call.target.mark().passed(result, packed, call.target)
         return call.out
 
     async def _run_staged(self, call: _Call) -> Any:
         staging = Staging(MAX_DEPTH)
-        data, out = staging.source(call.source or call.data), staging.target(call.out, call.target)
+        assert call.streams is not None
+        with current_streams.standing_in_for(call.streams):
+            data = staging.source(call.source or call.data)
+            out = staging.target(call.out, call.target)
         await asyncio.wrap_future(staging.filled())
         arguments: Arithmetic | ExchangePlan
         if call.op is None:

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
+import dataclasses
 import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from aiocomm import current_streams
+from aiocomm._fast import is_exported_writable
+from aiocomm._threads import in_thread
 from aiocomm.arrays import TENSOR_MOVED, dtype_of_torch, is_torch_tensor
+from aiocomm.cuda.devices import selected
 from aiocomm.errors import NotSupportedError, StateError
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # These are ordinary and managed memory.
+_NO_WAIT, _LEGACY_STREAM, _PER_THREAD_STREAM = -1, 1, 2
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class DeviceArray:
     """Where a device array's elements lie, and the stream that orders the work on them."""
 
@@ -30,6 +38,10 @@ class DeviceArray:
     device: int
     stream: int
     is_writable: bool
+    stream_owner: Any
+    """The library's object for the stream, which destroys the stream when it is dropped."""
+    export: Any = None
+    """Whatever else keeps the memory in place, such as a DLPack capsule."""
 
     @property
     def nbytes(self) -> int:
@@ -38,19 +50,20 @@ class DeviceArray:
     def empty(self, shape: tuple[int, ...]) -> Any:
         """Make an array with this dtype and device: a tensor for a tensor, and otherwise CuPy's."""
         if is_torch_tensor(self.owner):
-            return self.owner.new_empty(shape)
-        with cupy.cuda.Device(self.device), self._on_stream():
+            with sys.modules["torch"].cuda.stream(self.stream_owner):
+                return self.owner.new_empty(shape)
+        with self._on_stream():
             return cupy.empty(shape, self.dtype)
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         """Record an event that passes when the stream has done all that it was given so far."""
-        return record_event(self.device, self.stream)
+        return Mark(self.device, self.stream)
 
     def packed(self) -> Any:
         """Return the contents in C order as CuPy bytes, which are a view if it is contiguous."""
         if is_torch_tensor(self.owner) and self.owner.data_ptr() != self.address:
             raise StateError(TENSOR_MOVED)
-        with cupy.cuda.Device(self.device), self._on_stream():
+        with self._on_stream():
             return cupy.ascontiguousarray(self._words()).reshape(-1).view(np.uint8)
 
     def read_into(self, address: int) -> Any:
@@ -64,14 +77,14 @@ class DeviceArray:
         packed = self.packed()
         self._copy(packed.data.ptr, address, nbytes)
         if packed.data.ptr != self.address:
-            with cupy.cuda.Device(self.device), self._on_stream():
+            with self._on_stream():
                 words = self._words()
                 cupy.copyto(words, packed.view(words.dtype).reshape(words.shape))
         return packed
 
     def _copy(self, to: int, source: int, nbytes: int) -> None:
         if nbytes:
-            with cupy.cuda.Device(self.device):
+            with selected(self.device):
                 runtime.memcpyAsync(to, source, nbytes, runtime.memcpyDefault, self.stream)
 
     def _words(self) -> Any:
@@ -82,8 +95,10 @@ class DeviceArray:
         memory = cupy.cuda.UnownedMemory(self.address, 0, self.owner, self.device)
         return cupy.ndarray(shape, f"u{word}", cupy.cuda.MemoryPointer(memory, 0), strides)
 
-    def _on_stream(self) -> Any:
-        return cupy.cuda.Stream.from_external(self)
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        with selected(self.device), cupy.cuda.Stream.from_external(self):
+            yield
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.stream
@@ -91,8 +106,9 @@ class DeviceArray:
 
 def view(data: Any) -> DeviceArray:
     """Describe `data`, which must be in device memory, without copying it."""
+    device = None
     if hasattr(data, "__dlpack_device__"):
-        kind, _ = data.__dlpack_device__()
+        kind, device = data.__dlpack_device__()
         if kind not in _DLPACK_CUDA_DEVICES:
             raise NotSupportedError(
                 f"this {type(data).__name__} is in device memory that is not CUDA's; copy it to "
@@ -100,23 +116,43 @@ def view(data: Any) -> DeviceArray:
             )
     if is_torch_tensor(data):
         return _view_tensor(data)
-    if not hasattr(data, "__cuda_array_interface__"):
-        with cupy.cuda.Device(data.__dlpack_device__()[1]):
-            return view(cupy.from_dlpack(data))  # CuPy's stream waits for the producer's.
-    facts = data.__cuda_array_interface__
+    facts = getattr(data, "__cuda_array_interface__", None)
+    if facts is None:
+        assert device is not None
+        return _view_by_dlpack(data, device)
     if facts.get("mask") is not None:
         raise TypeError(f"this {type(data).__name__} has a mask, which would be lost")
     address, is_read_only = facts["data"]
     dtype = getattr(data, "dtype", None)
     if not isinstance(dtype, np.dtype):
         dtype = np.dtype(facts["descr"] if len(facts.get("descr", ())) > 1 else facts["typestr"])
-    device = runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
-    stream = facts.get("stream") or cupy.cuda.get_current_stream(device).ptr
-    strides = facts.get("strides") and tuple(facts["strides"])
-    shape = tuple(facts["shape"])
-    return DeviceArray(
-        data, address, shape, strides or None, dtype, device, stream, not is_read_only
-    )
+    if device is None:
+        device = runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
+    # CuPy's interface names the stream that this thread has now, on whichever GPU it has selected.
+    named = None if isinstance(data, cupy.ndarray) else facts.get("stream")
+    current = current_streams.of_cupy(device)
+    stream, export = _shared_by_threads(named or current.ptr), None
+    if not (named or isinstance(data, cupy.ndarray)) and hasattr(data, "__dlpack__"):
+        # JAX's interface does not wait for the array to be computed. This makes the stream wait.
+        with selected(device):
+            export = data.__dlpack__(stream=stream or _LEGACY_STREAM)
+    strides = tuple(facts.get("strides") or ()) or None
+    layout = address, tuple(facts["shape"]), strides, dtype
+    return DeviceArray(data, *layout, device, stream, not is_read_only, current, export)
+
+
+def _view_by_dlpack(data: Any, device: int) -> DeviceArray:
+    with selected(device), current_streams.of_cupy(device):
+        array = cupy.from_dlpack(data)  # The stream waits for the producer's.
+        # JAX has the interface only for some dtypes, and its capsules do not say that it is frozen.
+        by_default = not hasattr(type(data), "__cuda_array_interface__")
+        is_writable = is_exported_writable(data, by_default, stream=_NO_WAIT)
+    return dataclasses.replace(view(array), is_writable=is_writable, export=data)
+
+
+def _shared_by_threads(stream: int) -> int:
+    """Each thread's own default stream has one number. The legacy stream is in order with all."""
+    return _LEGACY_STREAM if stream == _PER_THREAD_STREAM else stream
 
 
 def _view_tensor(tensor: Any) -> DeviceArray:
@@ -124,7 +160,9 @@ def _view_tensor(tensor: Any) -> DeviceArray:
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided:
         raise TypeError(f"cannot view a tensor of layout {tensor.layout} as an array")
-    plain = tensor.detach().resolve_conj().resolve_neg()
+    stream = current_streams.of_torch(tensor.device.index)
+    with torch.cuda.stream(stream):
+        plain = tensor.detach().resolve_conj().resolve_neg()
     dtype = dtype_of_torch(tensor.dtype)
     return DeviceArray(
         plain,
@@ -133,13 +171,33 @@ def _view_tensor(tensor: Any) -> DeviceArray:
         None if plain.is_contiguous() else tuple(step * dtype.itemsize for step in plain.stride()),
         dtype,
         plain.device.index,
-        torch.cuda.current_stream(plain.device).cuda_stream,
+        _shared_by_threads(stream.cuda_stream),
         is_writable=plain.data_ptr() == tensor.data_ptr(),  # Resolving may have made a copy.
+        stream_owner=stream,
     )
 
 
-def record_event(device: int, stream: int) -> Any:
-    with cupy.cuda.Device(device):
-        event = cupy.cuda.Event(block=True, disable_timing=True)
-        runtime.eventRecord(event.ptr, stream)
-    return event
+class Mark:
+    """An event on a stream. Any thread may ask about it."""
+
+    def __init__(self, device: int, stream: int) -> None:
+        self._device = device
+        with selected(device):
+            self._event = cupy.cuda.Event(block=True, disable_timing=True)
+            runtime.eventRecord(self._event.ptr, stream)
+
+    def has_passed(self) -> bool:
+        with selected(self._device):
+            return bool(self._event.done)
+
+    def wait(self) -> None:
+        with selected(self._device):
+            self._event.synchronize()
+
+    def passed(self, *kept: object) -> concurrent.futures.Future[None]:
+        """Wait on another thread, which keeps `kept` alive until then."""
+
+        def wait(kept: object = kept) -> None:
+            self.wait()
+
+        return in_thread(wait)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from aiocomm._threads import in_thread
 from aiocomm.arrays import check_elements_apart, describe_dtype, is_on_device
 from aiocomm.cuda.array import DeviceArray, view
+from aiocomm.cuda.devices import selected
 from aiocomm.datatypes.kind import Encoded
 from aiocomm.datatypes.refusals import check_is_plain_container
 from aiocomm.datatypes.registry import REGISTERED, find_kind
@@ -27,7 +28,7 @@ class Staging:
 
     def __init__(self, max_depth: int) -> None:
         self._max_depth = max_depth
-        # Each entry is an event, followed by the objects that must live until it has passed.
+        # Each entry is a mark, followed by the objects that must live until it has passed.
         self._copies: list[tuple[Any, ...]] = []
         self._target: tuple[Any, DeviceArray, NDArray[Any]] | None = None
         self._original: tuple[Any, Any] = None, None
@@ -75,14 +76,14 @@ class Staging:
     def filled(self) -> concurrent.futures.Future[None]:
         """Return a future that is done when the arrays from `source` have their contents."""
         copies, self._copies = self._copies, []
-        if all(event.done for event, *_ in copies):
+        if all(mark.has_passed() for mark, *_ in copies):
             future: concurrent.futures.Future[None] = concurrent.futures.Future()
             future.set_result(None)
             return future
 
         def wait() -> None:
-            for event, *_ in copies:
-                event.synchronize()
+            for mark, *_ in copies:
+                mark.wait()
 
         return in_thread(wait)
 
@@ -112,6 +113,6 @@ def writable_view(buffer: Any) -> DeviceArray:
 
 def _pinned_like(array: DeviceArray) -> NDArray[Any]:
     describe_dtype(array.dtype)  # This refuses a dtype that holds objects.
-    with cupy.cuda.Device(array.device):
+    with selected(array.device):
         memory = cupy.cuda.alloc_pinned_memory(max(array.nbytes, 1))
     return np.ndarray(array.shape, array.dtype, memory)

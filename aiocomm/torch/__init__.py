@@ -1,5 +1,6 @@
 """Importing this registers the `torch.distributed` backend "aiocomm". See docs/how-to/torch.md."""
 
+import inspect
 from datetime import timedelta
 from typing import Any
 
@@ -24,7 +25,13 @@ def register() -> None:
 def _make_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     layer = compiled.load()  # This comes first, so that building it takes none of the timeout.
     operations = Operations(store, rank, size, timeout)
-    return stand_in_for(operations) if layer is None else layer.make_backend(operations)
+    if layer is None:
+        return stand_in_for(operations)
+    backend = layer.make_backend(operations)
+    # A whole group can bear our name, but leaves no room for another device's backend. torch does
+    # not pass on what the program asked for, so it is read from the caller, if it is there.
+    asked_for = inspect.stack(0)[1].frame.f_locals.get("backend")
+    return layer.make_group(store, backend) if asked_for == "aiocomm" else backend
 
 
 register()

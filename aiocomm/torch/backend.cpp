@@ -5,7 +5,7 @@
 
 #include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
 
@@ -41,6 +41,7 @@ class Work : public c10d::Work {
       : c10d::Work(rank, type, title, inputs) {}
 
   void adopt(py::object work) {
+    ended_in_call_ = work.attr("is_over").cast<bool>() && work.attr("error").is_none();
     work_.object = std::move(work);
     if (recordFunctionEndCallback_) {
       getFuture();  // A profiler is running, and must hear when the work ends.
@@ -48,7 +49,7 @@ class Work : public c10d::Work {
   }
 
   bool wait(milliseconds timeout) override {
-    {
+    if (!ended_in_call_) {
       Gil gil;
       work_.object.attr("wait")(timeout.count() ? py::cast(timeout) : py::none());
     }
@@ -109,6 +110,7 @@ class Work : public c10d::Work {
   }
 
   Held work_;
+  bool ended_in_call_ = false;  // and well, so that waiting needs no GIL
   intrusive_ptr<Future> future_;
 };
 
@@ -290,10 +292,31 @@ class Backend : public c10d::Backend {
   uint64_t started_ = 0;
 };
 
+// torch's own group would call itself "custom".
+class Group : public c10d::ProcessGroup {
+ public:
+  Group(const intrusive_ptr<c10d::Store>& store, const intrusive_ptr<c10d::Backend>& backend)
+      : c10d::ProcessGroup(store, backend->getRank(), backend->getSize()) {
+    setDefaultBackend(BackendType::CUSTOM);
+    setBackend(c10::DeviceType::CPU, BackendType::CUSTOM, backend);
+  }
+
+  const std::string getBackendName() const override { return "aiocomm"; }
+
+  uint64_t getSequenceNumberForGroup() override {
+    return getDefaultBackend()->getSequenceNumberForGroup();
+  }
+};
+
 }  // namespace
 
 PYBIND11_MODULE(aiocomm_c10d, module) {
   module.def("make_backend", [](py::object operations) -> intrusive_ptr<c10d::Backend> {
     return c10::make_intrusive<Backend>(std::move(operations));
   });
+  module.def("make_group",
+             [](const intrusive_ptr<c10d::Store>& store,
+                const intrusive_ptr<c10d::Backend>& backend) -> intrusive_ptr<c10d::ProcessGroup> {
+               return c10::make_intrusive<Group>(store, backend);
+             });
 }

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from aiocomm.torch.operations import Operations, Terms
+from aiocomm.torch.work import Work, as_torch_error
 
 # How many arguments each takes before its options.
 _COLLECTIVES = {
@@ -39,6 +40,28 @@ def stand_in_for(operations: Operations) -> Any:
     return _Backend(operations) if torch.__version__ >= (2, 14) else _Group(operations)
 
 
+class _TorchWork(dist.Work):
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self._work = work
+        self.result, self.is_completed = work.result, work.is_completed
+        self.is_success = work.is_success
+        self.source_rank = self._source_rank = work.source_rank
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self._work.wait(timeout)
+
+    def exception(self) -> Exception | None:
+        return None if self._work.error is None else as_torch_error(self._work.error)
+
+    def get_future(self) -> Any:
+        work, over = self._work, torch.futures.Future()
+        # DDP's C++ sees an error only if a callback raised it.
+        future = over.then(lambda _: work.result())
+        work.call_when_over(lambda: over.set_result(None))
+        return future
+
+
 def _terms_of(opts: Any) -> Terms:
     kind = getattr(opts, "reduceOp", opts)
     kind = getattr(kind, "op", kind)
@@ -51,13 +74,17 @@ def _collective(name: str) -> Callable[..., Any]:
     def method(self: Any, *arguments: Any, opts: Any = None) -> Any:
         count = _COLLECTIVES[name]
         terms = _terms_of(arguments[count] if len(arguments) > count else opts)
-        return getattr(self.operations, name)(*arguments[:count], terms)
+        return _TorchWork(getattr(self.operations, name)(*arguments[:count], terms))
 
     return method
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments: getattr(self.operations, name)(*arguments)
+    def method(self: Any, *arguments: Any) -> Any:
+        work = getattr(self.operations, name)(*arguments)
+        return work and _TorchWork(work)
+
+    return method
 
 
 def _with_operations(kind: type) -> type:

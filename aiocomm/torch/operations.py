@@ -25,7 +25,7 @@ from aiocomm.torch.work import Driver, Start, Work, as_torch_error
 Tensor = Any
 Tensors = list[Any]
 Terms: TypeAlias = tuple[int, int, bool, float]
-"""torch's options for a collective: its op, its root, whether the caller blocks, and any timeout."""
+"""torch's options for a collective: its op and root, whether the caller blocks, and any timeout."""
 
 _OPS: dict[str, ReduceOp] = {
     "SUM": "sum",

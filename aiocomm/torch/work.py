@@ -1,4 +1,4 @@
-"""torch's handle on an operation, and the driver that starts and completes operations."""
+"""An operation of a process group, and the driver that starts and completes such operations."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from aiocomm._fast import Request
@@ -29,7 +28,7 @@ def as_torch_error(error: BaseException) -> Exception:
     return converted
 
 
-class Work(dist.Work):
+class Work:
     """One operation of a process group, which consists of one or more requests.
 
     Args:
@@ -47,7 +46,6 @@ class Work(dist.Work):
     def __init__(
         self, driver: Driver, outputs: list[Any], is_message: bool = False, writes: bool = True
     ) -> None:
-        super().__init__()
         self.is_message = is_message
         self.requests: list[Request[Any]] = []
         self.finish: Callable[[list[Any]], object] | None = None
@@ -84,13 +82,6 @@ class Work(dist.Work):
             raise as_torch_error(self.error)
         return True
 
-    def get_future(self) -> Any:
-        over = torch.futures.Future()
-        # DDP's C++ sees an error only if a callback raised it.
-        future = over.then(lambda _: self.result())
-        self.call_when_over(lambda: over.set_result(None))
-        return future
-
     def call_when_over(self, callback: Callable[[], object]) -> None:
         self._driver.call_when_over(self, callback)
 
@@ -108,16 +99,11 @@ class Work(dist.Work):
     def is_success(self) -> bool:
         return self.error is None
 
-    def exception(self) -> Exception | None:
-        return None if self.error is None else as_torch_error(self.error)
-
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         self.wait()
         if self.source is None:
             raise as_torch_error(StateError("only a receive has a source rank"))
         return self.source
-
-    source_rank = _source_rank
 
 
 class Driver:
@@ -216,11 +202,13 @@ class Driver:
                 self.comm.abort()  # The other ranks would wait for the remaining collectives.
             raise
         self._advance(work, blocks)
-        if not (work.is_over or blocks):
+        if work.is_over:
+            return
+        if not blocks:
             work.remember_addresses()
-        if not (work.is_over or work.is_message) and timeout is not None:
+        if timeout is not None and not work.is_message:
             self._watch(work, self.comm._membership.own_timeout(first, timeout))
-        elif not work.is_over:
+        else:
             self._unwatched[work] = None
 
     def _prepare_to_wait(self, work: Work, try_here: bool) -> None:
@@ -237,7 +225,7 @@ class Driver:
         for request in work.requests:
             if not (request.done() or (works_on_it and self.comm._engine.work_on(request))):
                 return
-        self._collect(work)
+        self._end(work, self._take_results(work))
 
     def _watch_all(self) -> None:
         for work in list(self._unwatched):
@@ -249,16 +237,12 @@ class Driver:
                 for request in work.requests:
                     with contextlib.suppress(Exception, asyncio.CancelledError):
                         await request
-            self._collect(work)
+            if not work.is_over:
+                self._end(work, self._take_results(work))
 
         self._unwatched.pop(work, None)
         self._watched.add(work)
         work.watcher = self.shared.loop.create_task(watch())
-
-    def _collect(self, work: Work) -> None:
-        if work.is_over:
-            return
-        self._end(work, self._take_results(work))
 
     def _take_results(self, work: Work) -> BaseException | None:
         """Return the first error, if any. No result is kept, as it would hold a tensor's memory."""

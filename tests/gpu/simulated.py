@@ -1,25 +1,24 @@
-"""As much of CuPy and NCCL as aiocomm and its tests use, on host memory and threads.
+"""As much of CuPy as aiocomm and its tests use, on host memory and threads.
 
 Streams really run later than their callers. Device addresses are invalid on the host, and freed
-memory is overwritten, so a read of the wrong memory or at the wrong time shows.
+memory is overwritten, so a read of the wrong memory or at the wrong time shows. It also keeps these
+rules of CUDA:
+
+- The current device and stream belong to a thread, and using a device opens a context there.
+- A stream is destroyed with its object.
 """
 
-import collections
 import concurrent.futures
 import ctypes
 import itertools
-import secrets
 import threading
 import types
 import weakref
 
-import ml_dtypes
 import numpy as np
 
 DEVICE_SHIFT = 56
 _ADDRESS_BITS = (1 << DEVICE_SHIFT) - 1
-_TYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16]
-_OPS = [np.sum, np.prod, np.max, np.min, np.mean]
 
 
 def bytes_at(address, nbytes):
@@ -34,36 +33,44 @@ class Allocation(np.ndarray):
 
 class Machine(threading.local):
     device = 0
+    has_context = False
     streams = ()
 
 
 def make_cupy(stack):
-    """The modules, by name. Closing `stack` ends their threads."""
-    local, streams, events, counter = (
-        Machine(),
-        {},
-        weakref.WeakValueDictionary(),
-        itertools.count(),
-    )
+    """The module `cupy`, with `contexts` added. Closing `stack` ends its threads."""
+    local, contexts, counter = Machine(), set(), itertools.count(3)
+    streams, events = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
+
+    def use_device(number=None):
+        local.device, local.has_context = local.device if number is None else number, True
+        contexts.add(local.device)
+        return local.device
 
     class Device:
         def __init__(self, number):
             self.id, self.pci_bus_id = number, f"0000:{number:02}:00.0"
 
         def __enter__(self):
-            self._outer, local.device = local.device, self.id
+            self._outer = local.device
+            use_device(self.id)
 
         def __exit__(self, *exception):
-            local.device = self._outer
+            use_device(self._outer)
 
     class Event:
         def __init__(self, block=False, disable_timing=False):
+            use_device()
             self.ptr = next(counter)
             events[self.ptr] = self
 
-        done = property(lambda self: self.passed.done())
+        @property
+        def done(self):
+            use_device()
+            return self.passed.done()
 
         def synchronize(self):
+            use_device()
             self.passed.result()
 
     class Stream:
@@ -77,7 +84,7 @@ def make_cupy(stack):
             return streams[foreign.__cuda_stream__()[1]]
 
         def __enter__(self):
-            local.streams += (self,)
+            local.streams += ((local.device, self),)
             return self
 
         def __exit__(self, *exception):
@@ -92,10 +99,12 @@ def make_cupy(stack):
         def synchronize(self):
             self.submit(int).result()
 
-    default = Stream()
+    default = streams[0] = streams[1] = Stream()
+    default.ptr = 0
 
     def current(device=-1):
-        return (default, *local.streams)[-1]
+        device = local.device if device == -1 else device
+        return dict(local.streams).get(device, default)
 
     class Array:
         def __init__(self, host, device):
@@ -105,8 +114,11 @@ def make_cupy(stack):
 
         @property
         def __cuda_array_interface__(self):
-            facts = {"data": (self.data.ptr, False), "stream": current().ptr, "version": 3}
+            facts = {"data": (self.data.ptr, False), "stream": current().ptr or 1, "version": 3}
             return self._host.__array_interface__ | facts
+
+        def __dlpack_device__(self):
+            return 2, self._device
 
         def __getitem__(self, index):
             return Array(self._host[index], self._device)
@@ -118,9 +130,19 @@ def make_cupy(stack):
             return Array(self._host.view(dtype), self._device)
 
     def empty(shape, dtype):
-        return Array(np.asarray(Allocation(shape, dtype)), local.device)
+        return Array(np.asarray(Allocation(shape, dtype)), use_device())
 
-    def ndarray(shape, dtype, memory, strides):
+    class NdarrayType(type):
+        def __instancecheck__(cls, value):
+            return type(value) is Array
+
+        def __call__(cls, *arguments):
+            return array_on(*arguments)
+
+    def from_dlpack(producer):
+        return producer.__dlpack__(stream=current().ptr or 1)
+
+    def array_on(shape, dtype, memory, strides):
         flat = bytes_at(memory.address, np.prod(shape) * np.dtype(dtype).itemsize).view(dtype)
         host = flat.reshape(shape)
         if strides is not None:
@@ -162,6 +184,7 @@ def make_cupy(stack):
         memcpyDefault=4,
         eventRecord=record,
         pointerGetAttributes=attributes,
+        setDevice=use_device,
         getDevice=lambda: local.device,
         getDeviceCount=lambda: 4,
     )
@@ -170,86 +193,18 @@ def make_cupy(stack):
         Event,
         Stream,
         runtime=runtime,
-        nccl=make_nccl(streams),
+        driver=module(ctxGetCurrent=lambda: int(local.has_context)),
         get_current_stream=current,
         alloc_pinned_memory=lambda nbytes: Allocation(nbytes, np.uint8),
         UnownedMemory=unowned,
         MemoryPointer=lambda memory, offset: memory,
     )
-    cupy = module(empty, ndarray, copyto, ascontiguousarray, asarray, asnumpy, cuda=cuda)
-    return {"cupy": cupy, "cupy.cuda": cuda}
+    functions = empty, from_dlpack, copyto, ascontiguousarray, asarray, asnumpy
+    ndarray = NdarrayType("ndarray", (), {})
+    return module(*functions, ndarray, cuda=cuda, contexts=contexts, streams=streams)
 
 
 def module(*named, **others):
     made = types.ModuleType("simulated")
     vars(made).update({each.__name__: each for each in named}, **others)
     return made
-
-
-def make_nccl(streams):
-    inputs_by_id, local = collections.defaultdict(dict), threading.local()
-
-    class NcclCommunicator:
-        def __init__(self, size, unique_id, rank):
-            self._rank, self._size, self._inputs = rank, size, inputs_by_id[unique_id]
-            self._barrier = self._inputs.setdefault("barrier", threading.Barrier(size))
-            self._barrier.wait()
-
-        def _launch(self, stream, source, count, datatype, result, combine):
-            def run():
-                dtype = np.dtype(_TYPES[datatype])
-                self._inputs[self._rank] = bytes_at(source, count * dtype.itemsize).view(dtype)
-                self._barrier.wait()
-                inputs = np.array([self._inputs[rank] for rank in range(self._size)])
-                self._barrier.wait()
-                answer = combine(inputs).astype(dtype).ravel().view(np.uint8)
-                bytes_at(result, answer.size)[:] = answer
-
-            streams[stream].submit(run)
-
-        def _share(self, array):
-            return np.split(array, self._size, -1)[self._rank]
-
-        def allReduce(self, source, result, count, datatype, op, stream):
-            self._launch(stream, source, count, datatype, result, lambda x: _OPS[op](x, 0))
-
-        def reduce(self, source, result, count, datatype, op, root, stream):
-            self.allReduce(source, result, count, datatype, op, stream)
-
-        def reduceScatter(self, source, result, count, datatype, op, stream):
-            whole = stream, source, count * self._size, datatype
-            self._launch(*whole, result, lambda x: self._share(_OPS[op](x, 0)))
-
-        def broadcast(self, source, result, count, datatype, root, stream):
-            self._launch(stream, source, count, datatype, result, lambda x: x[root])
-
-        def allGather(self, source, result, count, datatype, stream):
-            self._launch(stream, source, count, datatype, result, lambda x: x)
-
-        def send(self, source, count, datatype, peer, stream):
-            local.pieces[peer] = source
-
-        def recv(self, result, count, datatype, peer, stream):
-            """Only for a group in which each rank trades equal, adjacent pieces with all."""
-            if peer == self._size - 1:
-                assert local.pieces == {r: local.pieces[0] + r * count for r in range(self._size)}
-                whole = stream, local.pieces[0], count * self._size, datatype
-                self._launch(*whole, result - peer * count, self._share)
-
-        def abort(self):
-            self._barrier.abort()
-
-        def destroy(self):
-            self._inputs.pop(self._rank, None)
-
-        def check_async_error(self):
-            if self._barrier.broken:
-                raise RuntimeError("NCCL_ERROR_REMOTE_ERROR")
-
-    return module(
-        NcclCommunicator,
-        available=True,
-        get_unique_id=lambda: secrets.token_bytes(128),
-        groupStart=lambda: setattr(local, "pieces", {}),
-        groupEnd=lambda: delattr(local, "pieces"),
-    )

@@ -1,6 +1,5 @@
 import asyncio
 import collections
-import logging
 
 import numpy as np
 import pytest
@@ -10,17 +9,6 @@ from tests.collectives.worlds import errors, results, world
 from tests.support import turns
 
 pytestmark = pytest.mark.asyncio(loop_factories=["uvloop"])
-
-
-@pytest.fixture
-def why_staged(caplog):
-    caplog.set_level(logging.DEBUG, "aiocomm.communicator")
-    return lambda: {record.args[1] for record in caplog.records if "staging" in record.msg}
-
-
-def need(gpu, count):
-    if gpu.count < count:
-        pytest.skip(f"this needs {count} GPUs")
 
 
 async def check_collectives(gpu, comm, device, count):
@@ -52,7 +40,7 @@ async def check_collectives(gpu, comm, device, count):
 @pytest.mark.parametrize("count", [4, 1 << 18])
 @pytest.mark.parametrize("size", [1, 2, 3])
 async def test_ranks_with_a_gpu_each_use_nccl(gpu, why_staged, size, count):
-    need(gpu, size)
+    gpu.need(size)
     async with world(size) as comms:
         await results(check_collectives(gpu, comm, comm.rank, count) for comm in comms)
     assert not why_staged()
@@ -91,7 +79,7 @@ async def test_required_refuses_to_stage(gpu):
 
 
 async def test_what_nccl_lacks_is_staged(gpu, why_staged):
-    need(gpu, 2)
+    gpu.need(2)
     async with world(2) as comms:
         ors = await results(c.allreduce(gpu.put([1 + c.rank], c.rank), "bor") for c in comms)
         outs = [gpu.put([0] * 3, c.rank) for c in comms]
@@ -106,7 +94,7 @@ async def test_if_nccl_does_not_start_all_ranks_stage(gpu, monkeypatch, caplog):
     def refuse(*arguments):
         raise RuntimeError("no way between the GPUs")
 
-    need(gpu, 2)
+    gpu.need(2)
     from cupy.cuda import nccl
 
     monkeypatch.setattr(nccl, "NcclCommunicator", refuse)
@@ -146,7 +134,7 @@ async def test_a_collective_waits_for_its_stream_and_the_loop_does_not(gpu, mode
 
 @pytest.mark.parametrize("mode", ["preferred", "disabled"])
 async def test_a_cancelled_collective_aborts_the_others_and_writes_nothing(gpu, mode):
-    need(gpu, 2)
+    gpu.need(2)
     async with world(2, device_p2p=mode) as comms:
         arrays = [gpu.put([1], comm.rank) for comm in comms]
         await results(comm.allreduce(arrays[comm.rank]) for comm in comms)

@@ -64,7 +64,10 @@ def averages_of_integers(rank, size):
         assert (x.tolist(), x.dtype) == ([6, 0, -1], dtype)
     dist.reduce(x := mine(), 1, average)
     assert x.tolist() == ([6, 0, -1] if rank == 1 else mine().tolist())
-    for whole, call in (mine(), dist.reduce_scatter_single), ([*mine().chunk(3)], dist.reduce_scatter):
+    for whole, call in (
+        (mine(), dist.reduce_scatter_single),
+        ([*mine().chunk(3)], dist.reduce_scatter),
+    ):
         call(x := torch.zeros(1, dtype=torch.int64), whole, average)
         assert x.item() == [6, 0, -1][rank]
 
@@ -80,7 +83,11 @@ def sparse_tensors(rank, size):
             dist.send(torch.ones(1), 0)
         future.wait()
         assert counts.to_dense().tolist() == [3, 0, 3]
-    for odd in torch.ones(2, 3).to_sparse(), torch.ones(2, 2).to_sparse(1), torch.eye(2).long().to_sparse():
+    for odd in (
+        torch.ones(2, 3).to_sparse(),
+        torch.ones(2, 2).to_sparse(1),
+        torch.eye(2).long().to_sparse(),
+    ):
         with pytest.raises(dist.DistBackendError, match=r"MismatchError.*rank 2 passed"):
             dist.all_reduce(odd if rank == 2 else torch.ones(2, 2).to_sparse())
 
@@ -162,7 +169,7 @@ def objects_and_subgroups(rank, size):
     outer, alone = dist.new_group([0, 2]), dist.new_group([1])
     dist.all_reduce(x := torch.tensor([rank + 1]), group=alone if rank == 1 else outer)
     assert x.item() == (2 if rank == 1 else 4)
-    assert dist.get_backend() == "aiocomm"
+    assert dist.get_backend() == dist.group.WORLD.name() == "aiocomm"
 
 
 def progress_without_a_caller(rank, size):

@@ -114,12 +114,11 @@ def tools(rank, size):
         dist.broadcast(torch.ones(2), 0, async_op=True).wait()
     names = {event.name.replace(dist.get_backend(), "") for event in profile.events()}
     assert {"c10d::allreduce_", ":all_reduce", ":broadcast"} <= names
+    assert dist.group.WORLD._get_sequence_number_for_group() >= 2
     return mode.get_total_counts()
 
 
 def gathering_into_one_tensor(rank, size):
-    if not hasattr(dist, "gather_single"):
-        return None
     dist.gather_single(torch.full((2,), rank), out := torch.zeros(4).long() if rank else None, 1)
     return out.tolist() if rank else None
 
@@ -135,14 +134,19 @@ def gathering_into_one_tensor(rank, size):
         checkpoints,
         short_forms,
         tools,
-        gathering_into_one_tensor,
     ],
 )
 @pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "no_compiler"])
 def test_it_gives_what_gloo_gives(run_ranks, body, compiled):
-    if not compiled and torch.__version__ < (2, 14):
-        pytest.skip("before torch 2.14, only C++ can be a backend")
+    if not compiled and (torch.__version__ < (2, 14) or body in (builtin_hooks, tools)):
+        pytest.skip("this torch does not let a backend in Python do that")
     assert run_ranks(body, 2, compiled=compiled) == run_ranks(body, 2, "gloo")
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="it came with torch 2.14")
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "no_compiler"])
+def test_ranks_can_gather_into_one_tensor(run_ranks, compiled):
+    assert run_ranks(gathering_into_one_tensor, 2, compiled=compiled) == [None, [0, 0, 1, 1]]
 
 
 def splits(rank, size):

@@ -32,12 +32,12 @@ cdef object view_dlpack_tensor(tensor):
     return array
 
 
-cdef bint is_exported_writable(tensor) except -1:
+def is_exported_writable(tensor, bint by_default=False, **keywords):
     try:
-        capsule = tensor.__dlpack__(max_version=(1, 0))
+        capsule = tensor.__dlpack__(max_version=(1, 0), **keywords)
     except TypeError:  # it speaks an older DLPack, which cannot say
-        return False
+        return by_default
     if not PyCapsule_IsValid(capsule, b"dltensor_versioned"):
-        return False
+        return by_default
     cdef void* exported = PyCapsule_GetPointer(capsule, b"dltensor_versioned")
     return not (<VersionedTensor*>exported).flags & (DLPACK_READ_ONLY | DLPACK_IS_COPIED)

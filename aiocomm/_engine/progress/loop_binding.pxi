@@ -77,7 +77,7 @@ cdef class LoopBinding:
         """From another thread, run `function` on the loop and wait for its result."""
         self.check_other_thread()
         future = concurrent.futures.Future()
-        call = functools.partial(function, *arguments, **(keywords or {}))
+        call = with_these_streams(functools.partial(function, *arguments, **(keywords or {})))
         try:
             self.loop.call_soon_threadsafe(run_into_future, future, call)
         except RuntimeError:
