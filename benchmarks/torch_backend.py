@@ -21,6 +21,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers that backend)
 
 import aiocomm.torch  # noqa: F401  (registers the backend)
@@ -64,6 +65,7 @@ def ddp(network: Any, batch: Any, groups: list[Any], rounds: int) -> list[float]
 
     wrap = nn.parallel.DistributedDataParallel
     models = [wrap(copy.deepcopy(network), process_group=group) for group in groups]
+    models[2].register_comm_hook(None, noop_hook)  # The fake backend's futures hold no result.
     steps: list[Step] = [partial(step, m, torch.optim.SGD(m.parameters(), 1e-3)) for m in models]
     for each in steps * 3:
         each()
