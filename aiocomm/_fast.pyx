@@ -27,6 +27,7 @@ import numpy as np
 
 from aiocomm import messages as _messages
 from aiocomm._kernels.atomic import ATOMIC_OPS
+from aiocomm._kernels.dlpack import is_exported_writable
 from aiocomm.arrays import (
     TENSOR_MOVED, DeviceArrayError, as_tensor, build_dtype, check_elements_apart, describe_dtype,
     dtype_of_torch, fingerprint, is_on_device, is_torch_tensor, plain_view, unviewable,

@@ -47,7 +47,7 @@ async def connect(comm: CommunicatorBase, signature: bytes, own: nccl.Nccl) -> s
             failure = repr(error)
     nccl_id, failure = (await share(comm, signature, [nccl_id, failure[:1000]]))[0]
     if failure:
-        return failure
+        return str(failure)
     connecting = asyncio.wrap_future(own.connect(nccl_id))
     try:
         # NCCL's start waits for all ranks, so one that has failed must tell the others meanwhile.

@@ -15,7 +15,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from aiocomm import current_streams
-from aiocomm._fast import is_exported_writable
+from aiocomm._kernels.dlpack import is_exported_writable
 from aiocomm._threads import in_thread
 from aiocomm.arrays import TENSOR_MOVED, dtype_of_torch, is_torch_tensor
 from aiocomm.cuda.devices import selected

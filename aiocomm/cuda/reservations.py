@@ -31,7 +31,7 @@ class Reservation:
     def is_hopeless(self) -> bool:
         """Whether the GPU is held by a call of NCCL that may never return."""
         holder = _holders.get(self._device)
-        since = holder and holder._abandoned_at
+        since = None if holder is None else holder._abandoned_at
         return since is not None and time.monotonic() - since > STUCK_AFTER_SECONDS
 
     def abandon(self) -> None:

@@ -1,15 +1,5 @@
 # Other libraries' tensors as arrays.
 
-cdef enum:
-    DLPACK_READ_ONLY = 1
-    DLPACK_IS_COPIED = 2
-
-cdef struct VersionedTensor:  # the start of DLPack's DLManagedTensorVersioned
-    uint32_t major, minor
-    void* context
-    void* deleter
-    uint64_t flags
-
 
 cpdef object from_tensor(tensor):
     """View a DLPack tensor in host memory as an array."""
@@ -30,14 +20,3 @@ cdef object view_dlpack_tensor(tensor):
     if not cnp.PyArray_ISWRITEABLE(array) and is_exported_writable(tensor):
         cnp.PyArray_ENABLEFLAGS(array, cnp.NPY_ARRAY_WRITEABLE)
     return array
-
-
-def is_exported_writable(tensor, bint by_default=False, **keywords):
-    try:
-        capsule = tensor.__dlpack__(max_version=(1, 0), **keywords)
-    except TypeError:  # it speaks an older DLPack, which cannot say
-        return by_default
-    if not PyCapsule_IsValid(capsule, b"dltensor_versioned"):
-        return by_default
-    cdef void* exported = PyCapsule_GetPointer(capsule, b"dltensor_versioned")
-    return not (<VersionedTensor*>exported).flags & (DLPACK_READ_ONLY | DLPACK_IS_COPIED)
