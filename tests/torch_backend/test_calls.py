@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import aiocomm
+from aiocomm.torch import compiled as cpp_layer
 from aiocomm.torch.operations import Operations
 
 
@@ -169,7 +170,10 @@ def objects_and_subgroups(rank, size):
     outer, alone = dist.new_group([0, 2]), dist.new_group([1])
     dist.all_reduce(x := torch.tensor([rank + 1]), group=alone if rank == 1 else outer)
     assert x.item() == (2 if rank == 1 else 4)
-    assert dist.get_backend() == dist.group.WORLD.name() == "aiocomm"
+    assert dist.get_backend() == "aiocomm"
+    # Only a group that torch has not made itself can bear the name.
+    has_own_group = cpp_layer.load() or torch.__version__ < (2, 14)
+    assert dist.group.WORLD.name() == ("aiocomm" if has_own_group else "custom")
 
 
 def progress_without_a_caller(rank, size):
