@@ -85,6 +85,7 @@ nav:
       - how-to/recipes.md
       - how-to/pools.md
       - how-to/launcher.md
+      - how-to/healing.md
       - how-to/clusters.md
       - how-to/security.md
       - how-to/torch.md

@@ -4,7 +4,7 @@ from aiocomm._fast import Request, Stream, Subscription, Topic
 from aiocomm.address import Address
 from aiocomm.collectives.communicator import Communicator
 from aiocomm.collectives.rendezvous.hosting import unique_id
-from aiocomm.collectives.startup import init
+from aiocomm.collectives.startup import init, join
 from aiocomm.core.caller import caller
 from aiocomm.core.regions import Region
 from aiocomm.core.shared_arrays import by_reference, empty, zeros
@@ -75,6 +75,7 @@ __all__ = [
     "caller",
     "empty",
     "init",
+    "join",
     "register_type",
     "spawn",
     "unique_id",

@@ -2061,6 +2061,45 @@ class CommunicatorBase:
     def alltoall(self, items: _Items, *, out: None = None) -> Request[list[Any]]: ...
     @overload
     def alltoall(self, items: _Items, *, out: _Out) -> Request[_Out]: ...
+    @overload
+    def grow(self, count: None = None) -> Request[Self | None]:
+        """Admit processes that are waiting in `aiocomm.join`, into a new communicator.
+
+        This is a collective, so every rank must call it, with the same `count`. The ranks keep
+        their numbers, and the newcomers follow. This communicator stays usable, and both must be
+        closed.
+
+        All ranks that live and can reach each other get the same outcome. A newcomer that fails
+        on the way is passed over. If a rank of this communicator fails, the others all get either
+        an error, or a new communicator in which that rank has failed.
+
+        Args:
+            count: How many newcomers to wait for and to admit. None admits those that are waiting
+                now, and costs little more than a barrier if there are none.
+
+        Returns:
+            A request that gives the new communicator, which is already connected. Without
+            `count`, it gives None if nobody was waiting.
+
+        Raises:
+            TypeError: `count` is not an integer.
+            ValueError: `count` is less than 1.
+            StateError: The communicator is not connected, or is closed.
+            TimeoutError: At the await, if fewer than `count` newcomers came within `timeout`.
+                Nobody was admitted, and this communicator still works. It is also raised, as by
+                any collective, if a rank has not called `grow` by then.
+            MismatchError: At the await, if another rank called something else.
+            PeerFailedError: At the await, if a rank has failed or has closed the communicator.
+            AbortedError: At the await, if the collectives were aborted, or if this rank was cut
+                off from the others.
+
+        Cancellation:
+            Cancelling aborts this collective and all later ones, on every rank. If the others had
+            agreed already, they get the new communicator, which this rank has then left.
+        """
+
+    @overload
+    def grow(self, count: int) -> Request[Self]: ...
     def barrier(self) -> Request[None]:
         """Wait until every rank has called `barrier`.
 

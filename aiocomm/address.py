@@ -16,6 +16,8 @@ import msgpack
 from aiocomm._text import clean
 from aiocomm.errors import ConfigError
 
+INVITATION_PREFIX = "aiocomm-invitation-"
+
 _SCHEME = "aiocomm"
 _LONGEST_INPUT = 4096
 _LONGEST_HOST = 253
@@ -182,7 +184,9 @@ def _check_length(length: int) -> None:
 
 
 def _check_quotable(text: str) -> None:
-    """Refuse what an error must not quote: huge text, and the secret of a rendezvous."""
+    """Refuse what an error must not quote: huge text, and secrets."""
+    if INVITATION_PREFIX in text[:_LONGEST_INPUT].lower():
+        raise ConfigError("This is an invitation and not an address. Pass it to aiocomm.join.")
     _check_length(len(text))
     if "@" in text:
         raise ConfigError(

@@ -36,3 +36,13 @@ def test_training_finishes_without_the_killed_rank():
     assert sorted(errors) == ["1", "2", "3"]
     [error] = set(errors.values())
     assert float(error) < 0.01
+
+
+def test_training_that_heals_ends_with_the_weights_of_an_undisturbed_run():
+    healed = run("-n", 3, "--max-restarts", 3, EXAMPLES / "elastic.py")
+    calm = run("-n", 3, EXAMPLES / "elastic.py", "--undisturbed")
+    assert (healed.returncode, calm.returncode) == (0, 0)
+    assert healed.stderr.count("was killed by SIGKILL; replacing it") == 3
+    endings = re.findall(r"(\S+)% of the held-out .* (\w+)$", healed.stdout + calm.stdout, re.M)
+    [(accuracy, _)] = set(endings)
+    assert len(endings) == 6 and float(accuracy) > 90

@@ -14,6 +14,7 @@ import uvloop
 
 from aiocomm.cli.arguments import as_given
 from aiocomm.collectives.rendezvous.hosting import start_server
+from aiocomm.collectives.rendezvous.vacancies import Vacancies
 from aiocomm.errors import AiocommError
 from aiocomm.launch import RankExit, first_failure, run_job
 from aiocomm.launch.job import KILL_AFTER_SECONDS
@@ -28,11 +29,22 @@ _GIVE_UP_SECONDS = KILL_AFTER_SECONDS + 0.3
     "-n", "--world-size", type=click.IntRange(min=1), required=True, metavar="N", help="Ranks."
 )
 @click.option("--keep-going", is_flag=True, help="Let the other ranks go on when one fails.")
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Replace up to N failed ranks. It implies --keep-going.",
+)
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
-    world_size: int, keep_going: bool, is_module: bool, script: str, args: tuple[str, ...]
+    world_size: int,
+    keep_going: bool,
+    max_restarts: int | None,
+    is_module: bool,
+    script: str,
+    args: tuple[str, ...],
 ) -> None:
     """Run SCRIPT as N ranks on this machine.
 
@@ -43,7 +55,8 @@ def run(
     command = [sys.executable, "-m" if is_module else "--", script, *as_given(args)]
     try:
         _fill_closed_streams()
-        status = uvloop.run(_Launch(world_size, keep_going).run(command, start_server()))
+        launch = _Launch(world_size, keep_going or max_restarts is not None, max_restarts or 0)
+        status = uvloop.run(launch.run(command, start_server(vacancies=launch.vacancies)))
     except (AiocommError, OSError) as error:
         raise click.ClickException(f"Cannot run {world_size} ranks: {error}") from error
     sys.exit(status)
@@ -56,10 +69,17 @@ def _fill_closed_streams() -> None:
     os.close(descriptor)
 
 
+def _with_cause(ended: RankExit) -> str:
+    said = [line for line in ended.stderr_tail if any(map(str.isalnum, line))]
+    return f"{ended}: {said[-1].strip()}" if said and ended.returncode > 0 else str(ended)
+
+
 class _Launch:
     """Runs a job from a terminal. It forwards signals, prints output and picks the exit status."""
 
-    def __init__(self, world_size: int, keep_going: bool) -> None:
+    def __init__(self, world_size: int, keep_going: bool, restarts: int) -> None:
+        self.vacancies = Vacancies() if restarts else None
+        self._restarts_left = restarts
         self._world_size = world_size
         self._keep_going = keep_going
         self._status = 0
@@ -86,11 +106,23 @@ class _Launch:
             on_line=self._printer.line,
             keep_going=self._keep_going,
             stop=self._stop,
+            replaces=self._replaces if self.vacancies else None,
         )
         if culprit := first_failure(exits):
             self._status = self._status or culprit.shell_status
             self._report(culprit, exits)
         await self._printer.flush()
+
+    def _replaces(self, ended: RankExit) -> bool:
+        assert self.vacancies is not None
+        if not (ended.failed and self._restarts_left) or ended.rank in self.vacancies.turned_away:
+            self.vacancies.ended.add(ended.rank)
+            return False
+        self._restarts_left -= 1
+        self._printer.note(
+            f"{_with_cause(ended)}; replacing it ({self._restarts_left} more may be)"
+        )
+        return True
 
     def _report(self, culprit: RankExit, exits: list[RankExit]) -> None:
         if others := [str(ended) for ended in exits if ended.failed and ended is not culprit]:
@@ -98,9 +130,7 @@ class _Launch:
         if stopped := [str(ended.rank) for ended in exits if ended.stopped]:
             self._printer.note(f"stopped rank{'s' * (len(stopped) > 1)} {', '.join(stopped)}")
         # The culprit comes last and its error is repeated, as other output may have buried it.
-        said = [line for line in culprit.stderr_tail if any(map(str.isalnum, line))]
-        cause = f": {said[-1].strip()}" if said and culprit.returncode > 0 else ""
-        self._printer.note(f"{culprit}{cause}")
+        self._printer.note(_with_cause(culprit))
 
     def _on_signal(self, signum: signal.Signals) -> None:
         if not self._stop.done():

@@ -4,37 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
+import hashlib
 import operator
-from collections.abc import Iterator
+import secrets
+from collections.abc import Awaitable, Callable, Coroutine
 from types import TracebackType
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
-from aiocomm._fast import Request, critical
+from aiocomm._fast import Request
 from aiocomm.address import Address, AddressLike
 from aiocomm.collectives.contexts import Contexts
-from aiocomm.collectives.job import Job
-from aiocomm.collectives.membership import Membership
+from aiocomm.collectives.growth.admission import Admission
+from aiocomm.collectives.growth.invitation import Invitation, spread
+from aiocomm.collectives.job import KEY_BYTES, Job
+from aiocomm.collectives.lifecycle import CommunicatorLifecycle
 from aiocomm.collectives.parts import plan_exchange, share
-from aiocomm.collectives.ranks import check_place
+from aiocomm.collectives.ranks import MAX_WORLD_SIZE, check_place, is_newcomer, newcomer_number
 from aiocomm.collectives.recovery.agreement import CLOSED_WHILE_SHRINKING
-from aiocomm.collectives.recovery.lifelines import lifeline_peers
 from aiocomm.collectives.rendezvous.client import exchange_records
-from aiocomm.collectives.rendezvous.records import (
-    AddressRecord,
-    ServerInfo,
-    ServerLocator,
-    machine_key,
-)
-from aiocomm.collectives.shared_segments import set_up_segments
+from aiocomm.collectives.rendezvous.records import AddressRecord, ServerInfo, ServerLocator
 from aiocomm.collectives.signature import sign
-from aiocomm.collectives.slow_paths import SlowPaths, when_usable
+from aiocomm.collectives.slow_paths import when_usable
 from aiocomm.core.worker import Endpoint, Worker
 from aiocomm.errors import AbortedError, ConfigError, NotSupportedError, PeerFailedError, StateError
 from aiocomm.keywords import WorkerOptions
 
 
-class Communicator(SlowPaths):
+class Communicator(CommunicatorLifecycle):
     """One rank's handle on a group of processes, for collectives and messages among them.
 
     The constructor only checks its arguments. `async with` connects to the other ranks, which may
@@ -60,6 +56,12 @@ class Communicator(SlowPaths):
         ConfigError: The rank or the world size is out of range, or the address or an option is bad.
     """
 
+    _server: ServerInfo | None = None
+    # These two are set from outside. The first has a launcher help locate the rendezvous server.
+    _locate_server: ServerLocator | None = None
+    # This one joins a running job, and returns False if the ranks must found one after all.
+    _join_job: Callable[[], Awaitable[bool]] | None = None
+
     def __init__(
         self,
         rank: int,
@@ -69,8 +71,6 @@ class Communicator(SlowPaths):
     ) -> None:
         rank, world_size = check_place(rank, world_size)
         self._server = None if address is None else ServerInfo.parse(address)
-        # This is set from outside when a launcher has to help locate the rendezvous server.
-        self._locate_server: ServerLocator | None = None
         self._prepare(Job(Worker(**options), rank, world_size), rank, world_size, None)
         self._adopt_secret()
 
@@ -78,49 +78,79 @@ class Communicator(SlowPaths):
         if self._server and self._server.secret and self.worker.get_option("token") is None:
             self.worker.set_option("token", self._server.secret)
 
-    def _prepare(
-        self, job: Job, rank: int, world_size: int, parent_ranks: list[int] | None
-    ) -> None:
-        self._job = job
-        self._engine = job.worker._engine
-        self._rank = rank
-        self._world_size = world_size
-        self._parent_ranks = parent_ranks
-        self._entered = False
-        self._has_shrunk = False
-        # Results of `split` or `shrink` that are still connecting, so the user cannot close them.
-        self._pending_children: list[Communicator] = []
-
     def __repr__(self) -> str:
+        if not self._world_size:
+            return "<Communicator, not admitted yet>"
         return f"<Communicator, rank {self._rank} of {self._world_size}>"
 
     @property
     def rank(self) -> int:
         """This process's number in the communicator, from 0 to `world_size - 1`."""
+        self._check_has_place()
         return self._rank
 
     @property
     def world_size(self) -> int:
         """The number of ranks, including any that have failed."""
+        self._check_has_place()
         return self._world_size
 
     @property
     def is_distributed(self) -> bool:
         """Whether there is more than one rank."""
-        return self._world_size > 1
+        return self._world_size != 1
+
+    def _check_has_place(self) -> None:
+        if not self._world_size:
+            raise StateError("a newcomer has no rank until it is admitted; use `async with`")
+
+    @property
+    def joined(self) -> bool:
+        """Whether this process has joined a running job, and is not one of its founders."""
+        return is_newcomer(self._job.rank)
+
+    @property
+    def invitation(self) -> str:
+        """The text with which another process can `join`, once the ranks call `grow`.
+
+        It holds the job's token, so pass it on as you would a password. It names up to 16 ranks,
+        and works through `shrink` and `grow` for as long as any of them is in the job.
+
+        Raises:
+            StateError: The communicator is not connected, or is closed.
+        """
+        return self._invite()
+
+    @when_usable
+    def _invite(self) -> str:
+        job = self._job
+        if not job.records[job.rank].address:
+            self._listen_alone()
+        living = [member for member in self._members if member not in job.failures]
+        addresses = [job.address(living[index]) for index in spread(len(living))]
+        return Invitation(self.worker._options.token, self._membership.key, addresses).encode()
+
+    def _listen_alone(self) -> None:
+        """The only rank of a job listens only once somebody may want to reach it."""
+        host = self._server.address.host if self._server else "127.0.0.1"
+        address = self.worker.address if self.worker._listener else self.worker._listen_now(host)
+        self._job.learn_records({self._job.rank: self._job.open(address, 0)})
 
     @property
     def worker(self) -> Worker:
         """The worker that carries this communicator's traffic.
 
-        Communicators from `split` and `shrink` share it, and it closes with the last of them. Do
-        not close it yourself.
+        Communicators from `split`, `shrink` and `grow` share it, and it closes with the last of
+        them. Do not close it yourself.
         """
         return self._job.worker
 
     @property
-    def parent_ranks(self) -> list[int] | None:
-        """After `split` or `shrink`, each rank's number in the parent. Otherwise it is None."""
+    def parent_ranks(self) -> list[Any] | None:
+        """Each rank's number in the parent, after `split`, `shrink` or `grow`, and otherwise None.
+
+        A newcomer's entry is None.
+        """
         return None if self._parent_ranks is None else list(self._parent_ranks)
 
     @property
@@ -228,6 +258,22 @@ class Communicator(SlowPaths):
         self._membership.supervisor.abort("is shrinking the communicator")
         return self._engine.run(self._shrink(), "shrink")
 
+    # `grow` is compiled, and calls these three.
+
+    def _may_have_newcomers(self) -> bool:
+        return self._job.door.may_have_visitors(self._membership.key)
+
+    def _admit(self, count: int | None) -> Coroutine[Any, Any, Communicator | None]:
+        return Admission(self, count).run()
+
+    def _grow_by(self, count: int) -> Request[Communicator | None]:
+        if isinstance(count, bool) or not hasattr(count, "__index__"):
+            raise TypeError(f"count must be a number of newcomers or None, not {count!r}")
+        most = MAX_WORLD_SIZE - self._world_size
+        if not 1 <= operator.index(count) <= most:
+            raise ValueError(f"count must be from 1 to {most}, or None; not {count}")
+        return self._group.start(self._admit(operator.index(count)), "grow")
+
     async def _split(self, color: int | None, key: int) -> Communicator | None:
         with Contexts.open(self._job, self._members) as contexts:
             signature = sign("split", self._engine.options.reproducible)
@@ -236,7 +282,10 @@ class Communicator(SlowPaths):
                 return None
             alike = [rank for rank, choice in enumerate(choices) if choice[0] == color]
             alike.sort(key=lambda rank: choices[rank][1])
-            child = self._child(contexts, {rank: choices[rank][2] for rank in alike})
+            # A key of its own keeps the child from admitting its parent's newcomers.
+            origin = self._membership.key + f"{self._group.current_number} {color}".encode()
+            child_key = hashlib.sha256(origin).digest()[:KEY_BYTES]
+            child = self._child(contexts, {rank: choices[rank][2] for rank in alike}, child_key)
         with self._owning(child):
             await child._connect()
         return child
@@ -245,7 +294,7 @@ class Communicator(SlowPaths):
         agreement = self._membership.agreement
         with Contexts.open(self._job, self._members) as contexts:
             roster = await agreement.run(contexts.first)
-            child = self._child(contexts, roster)
+            child = self._child(contexts, roster, self._membership.key)
         self._job.leave_out(set(self._members) - set(child._members))
         parent_ranks = list(roster)
 
@@ -264,29 +313,8 @@ class Communicator(SlowPaths):
             # their next collective fails.
             grandchild = await child.shrink()
         child._leave(in_order=True)
-        grandchild._parent_ranks = [parent_ranks[rank] for rank in grandchild._parent_ranks or ()]
+        grandchild._parent_ranks = [parent_ranks[rank] for rank in grandchild.parent_ranks or ()]
         return grandchild
-
-    @contextlib.contextmanager
-    def _owning(self, child: Communicator) -> Iterator[None]:
-        """Close `child` if the block raises, or if this communicator closes during the block."""
-        self._pending_children.append(child)
-        try:
-            yield
-        except BaseException:
-            child._leave(in_order=True)
-            raise
-        finally:
-            self._pending_children.remove(child)
-
-    def _child(self, contexts: Contexts, first_contexts: dict[int, int]) -> Communicator:
-        parent_ranks = list(first_contexts)
-        child = Communicator.__new__(Communicator)
-        child._prepare(self._job, parent_ranks.index(self._rank), len(parent_ranks), parent_ranks)
-        child._entered = True
-        members = [self._members[rank] for rank in parent_ranks]
-        child._join(contexts, members, list(first_contexts.values()))
-        return child
 
     # Opening and closing.
 
@@ -314,6 +342,10 @@ class Communicator(SlowPaths):
             return self
         self._entered = True
         try:
+            if "messages" not in self.worker.get_option("capabilities"):
+                raise NotSupportedError('a communicator needs the capability "messages"')
+            if self._join_job is not None and await self._wait_for_admission(self._join_job):
+                return self
             async with contextlib.AsyncExitStack() as stack:
                 if self._locate_server is not None:
                     locating = self._locate_server(self.worker._options)
@@ -361,8 +393,6 @@ class Communicator(SlowPaths):
 
     async def _rendezvous(self) -> None:
         job, worker = self._job, self._job.worker
-        if "messages" not in worker.get_option("capabilities"):
-            raise NotSupportedError('a communicator needs the capability "messages"')
         if job.size > 1 and self._server is None:
             raise ConfigError("several ranks need a rendezvous address; see aiocomm.unique_id()")
         await worker.start()
@@ -370,94 +400,38 @@ class Communicator(SlowPaths):
         with Contexts.open(job, everyone) as contexts:
 
             def make_record(address: Address) -> AddressRecord:
-                job.accept_ranks()
-                return AddressRecord(
-                    str(address), machine_key(), worker.get_option("shared_memory"), contexts.first
-                )
+                return job.open(address, contexts.first)
 
             if self._server is None or (job.size == 1 and self._server.secret is None):
-                job.records = [AddressRecord("", "", False, contexts.first)]
+                key = secrets.token_bytes(KEY_BYTES)
+                records = [AddressRecord("", "", False, contexts.first, key=key)]
             else:
-                job.learn_records(
-                    await exchange_records(worker, self._server, job.rank, job.size, make_record)
+                records = await exchange_records(
+                    worker, self._server, job.rank, job.size, make_record
                 )
-            self._join(contexts, everyone, [record.first_context for record in job.records])
+            job.learn_records(dict(enumerate(records)))
+            firsts = [record.first_context for record in records]
+            self._join(contexts, everyone, firsts, records[0].key)
 
-    @critical
-    def _join(self, contexts: Contexts, members: list[int], first_contexts: list[int]) -> None:
-        membership = self._membership = Membership(self._job, contexts, members, first_contexts)
-        self._members = members
-        self._group = membership.supervisor.group
-        self._renumber = membership.peers.renumber
-        self._executor = membership.supervisor.executor
-        membership.start()
-        self.worker._at_loop_end[self] = functools.partial(self._leave, in_order=False)
-
-    def _records(self) -> list[AddressRecord]:
-        return [self._job.records[member] for member in self._members]
-
-    def _connect(self) -> Request[None]:
-        async def connect() -> None:
-            peers = self._membership.peers
-            endpoints = [peers.endpoint(rank) for rank in peers.neighbours]
-            lifelines = self._job.dial_lifelines(
-                peers.members[rank] for rank in lifeline_peers(self._rank, self._world_size)
-            )
-            for endpoint in endpoints:
-                await endpoint.ready()
-            # No rank gets past the next step before all have their lifelines.
-            for lifeline in lifelines:
-                await lifeline.wait()
-            self._membership.supervisor.settle_in(*await set_up_segments(self, self._records()))
-
-        return self._group.start(connect(), "connect")
-
-    async def _shut_down(self, in_order: bool) -> None:
-        self._entered = True
-        if self.worker._abort_if_loop_has_ended():
-            return
-        if self._group is not None:
-            self._engine.check_loop()
-            if self._group.closed:
-                return
-            self._group.closed = True
-        finished = False
+    async def _wait_for_admission(self, join_job: Callable[[], Awaitable[bool]]) -> bool:
+        worker, self._join_job = self.worker, None
+        as_founder = self._job, self._rank, self._world_size, None
+        await worker.start()
+        self._job = Job(worker, newcomer_number(worker.uid), 0)
+        worker._on_release = self._job.close
+        timeout = worker._options.timeout
         try:
-            if in_order and self._group is not None:
-                await self._finish_work()
-            if self._group is not None and self._job.memberships == [self._membership]:
-                await self._job.deliver_failures()
-            finished = in_order
-        finally:
-            if self._group is not None:
-                self._leave(in_order=finished)
-            if not self._job.memberships:
-                self._job.close()
-                await self.worker._shut_down(in_order=finished)
-
-    async def _finish_work(self) -> None:
-        timeout = self.worker.get_option("close_timeout")
-        try:
-            async with asyncio.timeout(timeout):
-                await self._group.idle()
-                # Stop receiving first, or two ranks with unread sends to each other would deadlock.
-                self._membership.stop_receiving()
-                for endpoint in self._group.busy_endpoints():
-                    await endpoint._sends_left()
+            async with asyncio.timeout(timeout) as deadline:
+                if await join_job():
+                    return True
         except TimeoutError:
+            if not deadline.expired():
+                raise
             raise TimeoutError(
-                f"rank {self._rank} still had collectives or sends under way after {timeout:g} s, "
-                "so they were aborted; await them before closing, or raise close_timeout"
+                f"the job has not admitted this process within {timeout:g} s; its ranks must all "
+                "call `await comm.grow()`"
             ) from None
-
-    @critical
-    def _leave(self, in_order: bool) -> None:
-        if self._membership not in self._job.memberships:
-            return
-        self.worker._at_loop_end.pop(self, None)
-        self._group.closed = True
-        for child in list(self._pending_children):
-            child._leave(in_order=True)
-        self._membership.leave(in_order)
-        if self._device_collectives is not None:
-            self._device_collectives.close(in_order)
+        self._job.close()
+        self._prepare(*as_founder)
+        self._entered = True
+        return False

@@ -9,14 +9,17 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
-from collections.abc import Iterable
+import secrets
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from aiocomm._fast import Context, critical, retire_context
 from aiocomm.address import Address
+from aiocomm.collectives.growth.door import Door
+from aiocomm.collectives.ranks import is_newcomer, name_member
 from aiocomm.collectives.recovery.beacons import Beacons
 from aiocomm.collectives.recovery.lifelines import Lifelines
-from aiocomm.collectives.rendezvous.records import AddressRecord
+from aiocomm.collectives.rendezvous.records import AddressRecord, machine_key
 from aiocomm.core.dialer import SECONDS_FOR_NEWS, Dial, RankCall
 from aiocomm.core.listener import RefusalError
 from aiocomm.core.records import Peer
@@ -24,9 +27,17 @@ from aiocomm.core.worker import Endpoint, Worker
 from aiocomm.errors import PeerFailedError, peer_failure
 from aiocomm.transports.shm import link_to_self
 
+KEY_BYTES = 16
+
 
 class Observer(Protocol):
     """What the job needs from each of its open communicators. `member` is a rank of the job."""
+
+    key: bytes
+    """The key in its invitations."""
+
+    def includes(self, member: int) -> bool:
+        """Whether `member` is one of its ranks."""
 
     def on_job_failure(self, member: int) -> None:
         """`member` has failed or cannot be reached. `Job.failures` has the reason."""
@@ -42,43 +53,82 @@ class Observer(Protocol):
 
 
 class Job:
-    """One rank's connections. Two ranks have one, which is made when either first needs it."""
+    """One rank's connections. Two ranks have one, which is made when either first needs it.
+
+    `size` counts the founders, whose numbers start at 0. Newcomers have large, random numbers.
+    """
 
     def __init__(self, worker: Worker, rank: int, size: int) -> None:
         self.worker = worker
         self.rank = rank
         self.size = size
-        self.records: list[AddressRecord] = []
+        self.is_closed = False
+        self.records: dict[int, AddressRecord] = {}
         self.endpoints: dict[int, Endpoint] = {}
         self.failures: dict[int, str] = {}
         """Why each rank is believed to have failed. It may be alive, but out of reach."""
         self.gone: set[int] = set()
         """The ranks that are proven to be out of the job for good."""
         self.memberships: list[Observer] = []
+        self.door = Door(worker, lambda: {each.key for each in self.memberships})
         self._beacons = Beacons(self._on_gone)
         self._lifelines = Lifelines(worker, rank, self._on_gone)
         self._left_out: set[int] = set()
         self._dialled: set[int] = set()
         self._endings: collections.deque[tuple[int, BaseException]] = collections.deque()
 
-    def accept_ranks(self) -> None:
-        """Accept other ranks' connections, which may come before this rank's rendezvous is over."""
-        assert self.worker._listener is not None
-        self.worker._listener.on_rank_call = self._on_call
-        self.worker._listener.on_lifeline = self._lifelines.on_call
+    def open(self, address: Address, first_context: int) -> AddressRecord:
+        """Accept other ranks from now on, and return this rank's record.
+
+        The worker must be listening at `address`. Ranks may dial before its rendezvous is over.
+        """
+        listener, shares_memory = self.worker._listener, self.worker._options.shared_memory
+        assert listener is not None
+        listener.on_rank_call = self._on_call
+        listener.on_lifeline = self._lifelines.on_call
+        listener.on_knock = self.door.on_knock
         self._beacons.open(self.worker.uid)
         self.worker._on_release = self.close
+        key = secrets.token_bytes(KEY_BYTES) if self.rank == 0 else b""
+        return AddressRecord(str(address), machine_key(), shares_memory, first_context, key=key)
 
-    def learn_records(self, records: list[AddressRecord]) -> None:
-        self.records = records
-        for rank, record in enumerate(records):
-            if rank != self.rank and record.machine == records[self.rank].machine:
-                self._beacons.look_for(rank, self._address(rank).uid or 0)
+    def learn_records(self, records: Mapping[int, AddressRecord]) -> None:
+        self.records.update(records)
+        self._left_out.difference_update(records)
+        for rank, record in records.items():
+            if rank != self.rank and record.machine == self.records[self.rank].machine:
+                self._beacons.look_for(rank, self.address(rank).uid or 0)
+
+    @critical
+    def forget_outsiders(self) -> None:
+        """Drop what is kept for ranks that no open communicator has, so that healing leaks nothing.
+
+        One that has failed without proof is remembered, since it may be alive and dial again.
+        """
+        self.door.dismiss_stale()
+        if not self.memberships:
+            return
+        for rank in self.records.keys() | self.failures.keys() | self.gone:
+            if any(membership.includes(rank) for membership in self.memberships):
+                continue
+            endpoint = self.endpoints.get(rank)
+            if endpoint is not None and not (endpoint.closed and rank in self.failures):
+                continue
+            self.endpoints.pop(rank, None)
+            self._dialled.discard(rank)
+            self.records.pop(rank, None)
+            if rank in self.gone:
+                self.gone.remove(rank)
+                self.failures.pop(rank, None)
+                self._left_out.discard(rank)
+                self._lifelines.forget(rank)
+            if rank not in self.failures:
+                self._beacons.forget(rank)
 
     def dial_lifelines(self, ranks: Iterable[int]) -> list[asyncio.Event]:
         """Dial those of `ranks` that are above this one, and return the events to wait for."""
         return [
-            self._lifelines.dial(rank, self._address(rank))
+            self._lifelines.dial(rank, self.address(rank))
             for rank in ranks
             if rank > self.rank and rank not in self._beacons
         ]
@@ -106,6 +156,9 @@ class Job:
 
     def close(self) -> None:
         """Prove to the others that this rank is out for good. The loop may be closed already."""
+        self.is_closed = True
+        self.door.close()
+        self.door.changes.notify()
         self._beacons.close()
         self._lifelines.close()
 
@@ -126,12 +179,12 @@ class Job:
         else:
             self._dialled.add(rank)
             # There is no deadline, because a rank that is busy has not failed.
-            Dial(endpoint, self._address(rank), RankCall(self.rank, rank)).start(None)
+            Dial(endpoint, self.address(rank), RankCall(self.rank, rank)).start(None)
         return endpoint
 
     def failed_endpoint(self, rank: int, error: BaseException) -> Endpoint:
         """Return an endpoint that has failed with `error`, without trying to connect."""
-        endpoint = Endpoint(self.worker, f"rank {rank}")
+        endpoint = Endpoint(self.worker, name_member(rank))
         endpoint._job_rank = rank
         endpoint._link.fail(error)
         return endpoint
@@ -143,6 +196,8 @@ class Job:
         self.failures[rank] = reason
         for membership in list(self.memberships):
             membership.on_job_failure(rank)
+        self.door.tell(rank, "failed", reason)
+        self.door.dismiss(rank)
         self._beacons.suspect(rank)
         self._lifelines.give_up(rank)
         if rank in self._left_out:
@@ -164,8 +219,9 @@ class Job:
             rank, error = self._endings.popleft()
             reason = error._reason if isinstance(error, PeerFailedError) else None
             self.record_failure(rank, reason or str(error))
+            self.forget_outsiders()
 
-    def _address(self, rank: int) -> Address:
+    def address(self, rank: int) -> Address:
         return Address.parse(self.records[rank].address)
 
     @critical
@@ -173,9 +229,10 @@ class Job:
         self.gone.add(rank)
         for membership in list(self.memberships):
             membership.on_job_proof(rank)
+        asyncio.get_running_loop().call_soon(self.forget_outsiders)
 
     def _new_endpoint(self, rank: int) -> Endpoint:
-        endpoint = self.endpoints[rank] = Endpoint(self.worker, f"rank {rank}")
+        endpoint = self.endpoints[rank] = Endpoint(self.worker, name_member(rank))
         endpoint._job_rank = rank
         endpoint._on_peer_gone = self._on_peer_gone
         return endpoint
@@ -188,11 +245,13 @@ class Job:
         endpoint._establish(link_to_self(options.segment_size), endpoint._open_window())
 
     def _cut_off(self, rank: int) -> None:
-        error = peer_failure(f"rank {rank}", self.failures[rank], rank)
+        error = peer_failure(name_member(rank), self.failures[rank], rank)
         self.endpoints[rank]._link.fail(error)
 
     def _on_call(self, rank: int) -> Endpoint:
-        if not 0 <= rank < self.size or rank == self.rank or rank in self.failures:
+        # During a `grow`, a rank may dial before this one has heard of it.
+        may_exist = 0 <= rank < self.size or is_newcomer(rank) or is_newcomer(self.rank)
+        if not may_exist or rank == self.rank or rank in self.failures:
             raise RefusalError("not a living rank of this job")
         endpoint = self.endpoints.get(rank)
         if endpoint is None:

@@ -15,8 +15,10 @@ from typing import Any
 
 from aiocomm._fast import Traffic
 from aiocomm.collectives.contexts import Contexts
+from aiocomm.collectives.growth.verdict import Verdict
 from aiocomm.collectives.job import Job
 from aiocomm.collectives.peers import Peers
+from aiocomm.collectives.ranks import name_member
 from aiocomm.collectives.recovery.agreement import Agreement
 from aiocomm.collectives.recovery.revocation import Revocation
 from aiocomm.collectives.signature import SIGNATURE_BYTES
@@ -29,13 +31,21 @@ log = logging.getLogger("aiocomm.communicator")
 class Membership:
     """Takes news from the job and from control messages to the supervisor and the agreement.
 
-    It is an `Observer` of the job, and the `Electorate` of the agreement.
+    It is an `Observer` of the job, and the `Electorate` of the agreement. In a communicator that
+    `grow` is making, `voters` says how many of the ranks come from the parent.
     """
 
     def __init__(
-        self, job: Job, contexts: Contexts, members: list[int], first_contexts: list[int]
+        self,
+        job: Job,
+        contexts: Contexts,
+        members: list[int],
+        first_contexts: list[int],
+        key: bytes,
+        voters: int = 0,
     ) -> None:
         contexts.take(members)
+        self.key = key
         self.peers = peers = Peers(job, members, first_contexts)
         self.rank, self.size, self.others = peers.rank, peers.size, peers.others
         self.supervisor = Supervisor(job, peers, contexts, self._on_message)
@@ -45,6 +55,14 @@ class Membership:
         self._group = self.supervisor.group
         self._control = self.supervisor.control
         self.agreement = Agreement(self)
+        self.verdict: Verdict | None = None
+        self._ballots: list[Agreement | Verdict] = [self.agreement]
+        if voters:
+            self.verdict = Verdict(peers, self._control, voters, self.timeout, job.door.changes)
+            self._ballots.append(self.verdict)
+        self.woken_from = (-1, -1)
+        """The latest wait for newcomers that a rank has ended, as its collective and its round."""
+        self._has_grown = False
 
     def start(self) -> None:
         self._job.memberships.append(self)
@@ -64,17 +82,40 @@ class Membership:
         """
         self.supervisor.abort("closed the communicator", announce=False)
         self.agreement.resign()
+        if self.verdict is not None:
+            self.verdict.close()
         reachable = [
             rank for rank in self.peers.connected() if self.peers.endpoint(rank)._established
         ]
         if in_order or self._job.memberships != [self]:
-            how = "went on" if self.agreement.has_gone_on else "left"
+            how = "went on" if self._lives_on() else "left"
             self._control.send(reachable, how, self.rank, self._group.revoked_from, reachable)
         self._control.stop(reachable)
         self.supervisor.close()
         self._contexts.close(*Traffic)
         self._job.memberships.remove(self)
         self.agreement.reconsider()
+        self._job.forget_outsiders()
+
+    def _lives_on(self) -> bool:
+        """Whether this rank goes on with the job elsewhere, so that nobody may count it as gone."""
+        is_in_parent = self.verdict is not None and self.verdict.is_member and self._is_on_trial
+        return self.agreement.has_gone_on or self._has_grown or is_in_parent
+
+    @property
+    def _is_on_trial(self) -> bool:
+        return self.verdict is not None and not self.verdict.outcome
+
+    @property
+    def is_broken(self) -> bool:
+        return self.supervisor.is_revoked
+
+    def note_growth(self) -> None:
+        self._has_grown = True
+
+    def wake_neighbours(self, number: int, round_number: int) -> None:
+        """End their wait for newcomers in that round of collective `number`. They pass it on."""
+        self._control.send(self.peers.neighbours, "wake", number, round_number)
 
     def own_timeout(self, number: int, seconds: float) -> contextlib.AbstractContextManager[None]:
         """Within the block, give collective `number` `seconds` from now, instead of `timeout`."""
@@ -86,6 +127,9 @@ class Membership:
             self._record_departure(rank, 0, has_gone_on=False)
 
     # What the job calls.
+
+    def includes(self, member: int) -> bool:
+        return member in self.peers.ranks
 
     def read_control_messages(self) -> None:
         self._control.read()
@@ -103,9 +147,9 @@ class Membership:
             Revocation(self._group.current_number, "failure", text, rank), announce=False
         )
         self._contexts.by_traffic[Traffic.MESSAGES].fail_any_source(
-            peer_failure(f"rank {member}", reason, member)
+            peer_failure(name_member(member), reason, member)
         )
-        self.agreement.on_unreachable(rank)
+        self._on_unreachable(rank)
 
     def on_job_call(self, member: int) -> None:
         if member in self.peers.ranks:
@@ -115,7 +159,7 @@ class Membership:
 
     def on_job_proof(self, member: int) -> None:
         if member in self.peers.ranks:
-            self.agreement.on_gone([self.peers.ranks[member]])
+            self._on_gone(self.peers.ranks[member])
 
     # What the agreement calls.
 
@@ -134,6 +178,8 @@ class Membership:
 
     def _on_message(self, sender: int, message: Any) -> None:
         match message:
+            case ["failed", int(rank), str(reason)] if self._is_hearsay(sender, rank):
+                self.supervisor.abort(f"was told that a newcomer cannot reach rank {rank}")
             case ["failed", int(rank), str(reason)] if rank == self.rank:
                 text = f"rank {sender} takes this rank for failed: {reason}"
                 self.supervisor.revoke(
@@ -155,6 +201,11 @@ class Membership:
                 self.supervisor.stalls.on_neighbours_stall(sender, run, signature)
             case ["shrink", *rest]:
                 self.agreement.on_message(sender, rest)
+            case ["grow", *rest] if self.verdict is not None:
+                self.verdict.on_message(sender, rest)
+            case ["wake", int(number), int(round_number)]:
+                self.woken_from = max(self.woken_from, (number, round_number))
+                self._job.door.changes.notify()
             case _:
                 log.warning("ignored a control message from rank %d that cannot be read", sender)
 
@@ -176,6 +227,19 @@ class Membership:
         self.peers.mark_departed(rank)
         revocation = Revocation(number, "departure", str(self.peers.departure_error(rank)), rank)
         self.supervisor.revoke(revocation, announce=False)
-        self.agreement.on_unreachable(rank)
+        self._on_unreachable(rank)
         if not has_gone_on:
-            self.agreement.on_gone([rank])
+            self._on_gone(rank)
+
+    def _on_unreachable(self, rank: int) -> None:
+        for ballot in self._ballots:
+            ballot.on_unreachable(rank)
+        self._job.door.changes.notify()
+
+    def _on_gone(self, rank: int) -> None:
+        for ballot in self._ballots:
+            ballot.on_gone([rank])
+
+    def _is_hearsay(self, sender: int, rank: int) -> bool:
+        """A newcomer that cannot reach a member must not get that member thrown out of the job."""
+        return self.verdict is not None and self._is_on_trial and rank < self.verdict.size <= sender

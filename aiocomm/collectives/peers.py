@@ -6,6 +6,7 @@ Here a `rank` is a rank of the communicator, and a `member` is a rank of the job
 from __future__ import annotations
 
 from aiocomm.collectives.job import Job
+from aiocomm.collectives.ranks import is_newcomer
 from aiocomm.core.worker import Endpoint
 from aiocomm.errors import EndpointClosedError, PeerFailedError, peer_failure
 
@@ -54,7 +55,9 @@ class Peers:
 
     def name(self, rank: int) -> str:
         member = self.members[rank]
-        return f"rank {rank}" if member == rank else f"rank {rank} (the job's rank {member})"
+        if member == rank or is_newcomer(member):
+            return f"rank {rank}"
+        return f"rank {rank} (the job's rank {member})"
 
     def departure_error(self, rank: int) -> EndpointClosedError:
         return EndpointClosedError(f"{self.name(rank)} has closed the communicator")

@@ -10,6 +10,21 @@ from aiocomm.errors import ConfigError
 MAX_WORLD_SIZE = 1 << 20
 
 _MOST_LISTED = 16
+_NEWCOMER_BIT = 1 << 62
+
+
+def newcomer_number(uid: int) -> int:
+    """A newcomer's number in the job comes from its worker's uid, so nobody has to assign it."""
+    return _NEWCOMER_BIT | uid % _NEWCOMER_BIT
+
+
+def is_newcomer(member: int) -> bool:
+    return _NEWCOMER_BIT <= member < 2 * _NEWCOMER_BIT
+
+
+def name_member(member: int) -> str:
+    """Name a rank of the job, where no communicator's numbers apply."""
+    return f"the joined rank {member % (1 << 24):06x}" if is_newcomer(member) else f"rank {member}"
 
 
 def check_place(rank: int, world_size: int) -> tuple[int, int]:

@@ -61,6 +61,8 @@ def _describe(signature: bytes) -> dict[str, str]:
         aspects["op"] = f"passed op={_name(REDUCTION_OPS, op)!r}"
     if name in _ROOTED:
         aspects["root"] = f"passed root={root}"
+    if name == "grow":
+        aspects["count"] = f"passed count={root or None}"
     aspects["option"] = f"has reproducible={bool(flags & _REPRODUCIBLE)}"
     argument = "x" if name in _REDUCTIONS else "out"
     aspects["memory"] = f"passed a device array as {argument}"

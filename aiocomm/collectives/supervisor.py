@@ -26,6 +26,10 @@ from aiocomm.errors import AbortedError, MismatchError
 _LONGEST_REASON = 1000
 
 
+class AgreedError(Exception):
+    """Ends a collective with the error that it holds. All ranks raise it, so nothing is revoked."""
+
+
 class Supervisor:
     """Owns the engine's `Group` and `PlanExecutor`, and decides which of their collectives fail."""
 
@@ -57,6 +61,10 @@ class Supervisor:
 
     def _planner(self, placement: Placement) -> Planner:
         return Planner(self._peers.rank, placement, self._job.worker._options.reproducible)
+
+    @property
+    def is_revoked(self) -> bool:
+        return self._revocation is not None
 
     def abort(self, what: str, announce: bool = True) -> None:
         """Fail the collective under way and all later ones, because this rank did `what`."""
@@ -113,6 +121,9 @@ class Supervisor:
 
     def on_failure(self, number: int, error: BaseException) -> BaseException:
         """Collective `number` has failed with `error`. Return the error that its caller gets."""
+        if isinstance(error, AgreedError):
+            agreed: BaseException = error.args[0]
+            return agreed
         lost_connection = isinstance(error, ConnectionError)
         if lost_connection:
             self._job.catch_up()

@@ -47,6 +47,8 @@ class Acceptor:
         self._is_out_of_resources = False
         self._unauthenticated: dict[HandshakeLink, Request[None] | None] = {}
         self._negotiations = 0
+        self._accepted = 0
+        self._is_paused = False
         self._evict_at: float | None = None
         self._resume()
 
@@ -54,6 +56,12 @@ class Acceptor:
     def unauthenticated(self) -> int:
         """How many connections have not finished authenticating."""
         return len(self._unauthenticated)
+
+    def accept_waiting(self) -> int:
+        """Take what waits now, and not in the loop's next turn. Return how many ever came."""
+        if not self._is_paused:
+            self._accept()
+        return self._accepted
 
     def forget(self, link: HandshakeLink) -> None:
         """Stop counting a connection whose authentication has ended, in success or failure."""
@@ -81,10 +89,12 @@ class Acceptor:
             self._evict_oldest()
 
     def _resume(self) -> None:
+        self._is_paused = False
         if self._socket.fileno() >= 0:
             self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _pause(self, seconds: float) -> None:
+        self._is_paused = True
         self._loop.remove_reader(self._socket.fileno())
         self._resumption = self._loop.call_later(seconds, self._resume)
 
@@ -103,6 +113,7 @@ class Acceptor:
                     self._on_out_of_resources(error)
                 return
             self._is_out_of_resources = False
+            self._accepted += 1
             self._start_handshake(sock)
 
     def _start_handshake(self, sock: socket.socket) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiocomm._text import quote_reason
@@ -14,6 +15,7 @@ from aiocomm.config import Options
 from aiocomm.core import handshake
 from aiocomm.core.connection import Connection
 from aiocomm.core.handshake import Agreement, Challenge, Fields
+from aiocomm.core.listener import RefusalError
 from aiocomm.core.throttle import Throttle
 from aiocomm.errors import (
     AiocommError,
@@ -250,6 +252,26 @@ async def dial_lifeline(options: Options, address: Address, caller: int) -> sock
         return link.take_socket()
     finally:
         link.destroy()
+
+
+async def knock(
+    options: Options, address: Address, words: Callable[[Challenge], list[object]]
+) -> HandshakeLink:
+    """Connect a newcomer to the rank at `address`, or raise that rank's `RefusalError`."""
+    targets = await sockets.resolve(address.host, address.port)
+    link = HandshakeLink(await _connect_to(targets, options.peer_timeout), address.authority)
+    with contextlib.ExitStack() as undo:
+        undo.callback(link.destroy)
+        tcp.configure(link.socket, options.peer_timeout)
+        challenge = await _exchange_hellos(link, options, address)
+        await link.send(proof=challenge.proof(), knock=[address.uid, *words(challenge)])
+        answer = await handshake.receive(link)
+        if (reason := answer.optional("refused", str)) not in (None, "token"):
+            raise RefusalError(reason)
+        challenge.check(answer)
+        answer.required("knock", bool)
+        undo.pop_all()
+    return link
 
 
 async def _connect_to(targets: list[sockets.Target], timeout: float | None) -> socket.socket:

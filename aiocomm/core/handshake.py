@@ -88,6 +88,11 @@ class Challenge:
     def proof(self) -> bytes:
         return self._sign(self._dialling, self._nonce + self._their_nonce)
 
+    def proof_of(self, key: bytes) -> bytes:
+        """The proof that the dialling side holds `key`, as either side works it out."""
+        nonces = self._nonce, self._their_nonce
+        return hmac.digest(key, b"".join(nonces if self._dialling else nonces[::-1]), "sha256")
+
     def check(self, introduction: Fields) -> None:
         expected = self._sign(not self._dialling, self._their_nonce + self._nonce)
         if not hmac.compare_digest(introduction.optional("proof", bytes) or b"", expected):

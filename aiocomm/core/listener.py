@@ -7,7 +7,7 @@ import logging
 import secrets
 import socket
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from aiocomm._fast import Link, Request
 from aiocomm._text import quote_reason
@@ -55,12 +55,19 @@ class Listener(Generic[_EndpointT]):
         """Gives the endpoint for a rank that dials, or raises `RefusalError`."""
         self.on_lifeline: Callable[[int], Callable[[socket.socket], None]] | None = None
         """Gives what takes over a rank's idle connection, or raises `RefusalError`."""
+        self.on_knock: Callable[[list[Any], Challenge], Callable[[HandshakeLink], None]] | None
+        """Gives what takes over a newcomer's connection, or raises `RefusalError`."""
+        self.on_knock = None
         self._acceptor = Acceptor(worker, sock, self._start_authenticating)
 
     @property
     def unauthenticated(self) -> int:
         """How many connections have no endpoint yet."""
         return self._acceptor.unauthenticated
+
+    def accept_waiting(self) -> int:
+        """Start the handshakes of the connections that wait. Return how many have ever come."""
+        return self._acceptor.accept_waiting()
 
     def close(self) -> None:
         """Close the socket, and drop the connections that have no endpoint yet."""
@@ -90,7 +97,7 @@ class Listener(Generic[_EndpointT]):
                 self._acceptor.forget(link)
 
     async def _admit(self, link: HandshakeLink) -> bool:
-        """Check the peer's token, and return whether an endpoint has taken over `link`."""
+        """Check the peer's token, and return whether `link` has a new owner."""
         await self._secure(link)
         hello = await self._receive(link)
         if (key := hello.optional("watch", bytes)) is not None:
@@ -106,6 +113,9 @@ class Listener(Generic[_EndpointT]):
             if (lifeline := introduction.optional("lifeline", list)) is not None:
                 await self._take_lifeline(link, lifeline, challenge.proof())
                 return False
+            if (knock := introduction.optional("knock", list)) is not None:
+                await self._take_knock(link, knock, challenge)
+                return True
             endpoint = self._endpoint_for(link, introduction.optional("call", list))
         except AuthenticationError:
             await link.send(refused="token")
@@ -140,6 +150,17 @@ class Listener(Generic[_EndpointT]):
                 tcp.reset_on_close(link.socket, True)
                 await link.send(proof=proof, lifeline=True)
                 adopt(link.take_socket())
+            case _:
+                raise RefusalError("no such job here")
+
+    async def _take_knock(
+        self, link: HandshakeLink, knock: list[Any], challenge: Challenge
+    ) -> None:
+        match knock:
+            case [self._worker.uid, *words] if self.on_knock is not None:
+                adopt = self.on_knock(words, challenge)
+                await link.send(proof=challenge.proof(), knock=True)
+                adopt(link)
             case _:
                 raise RefusalError("no such job here")
 

@@ -152,6 +152,13 @@ class Worker(WorkerLifecycle[Endpoint]):
         except socket.gaierror as error:
             raise ConfigError(f"cannot listen on {host!r}: {error.strerror}") from None
         self._ensure_running()
+        return self._listen_at(targets, wanted.host)
+
+    def _listen_now(self, host: str) -> Address:
+        """Like `listen`, for a caller that cannot await. Looking up a name blocks."""
+        return self._listen_at(sockets.resolve_blocking(host, 0), host)
+
+    def _listen_at(self, targets: list[sockets.Target], host: str) -> Address:
         if self._listener is not None:
             raise StateError(f"the worker listens at {self._address} already")
         # A name's IPv6 address often comes first even where IPv6 is switched off.
@@ -162,7 +169,7 @@ class Worker(WorkerLifecycle[Endpoint]):
                 f"anyone who can reach {host} could talk to this worker; "
                 "pass token=... or tls=... on both sides, or insecure=True if you trust the network"
             )
-        return self._listen_on(sockets.bind(target), wanted.host)
+        return self._listen_on(sockets.bind(target), host)
 
     async def stop_listening(self) -> None:
         """Take no new connections.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from aiocomm.config import REPLACEMENT_VARIABLE
 from aiocomm.errors import ConfigError
 from aiocomm.launch.exits import RankExit
 from aiocomm.launch.output import LineCallback, LineReader
@@ -19,6 +20,8 @@ _SETTLE_SECONDS = 0.5
 KILL_AFTER_SECONDS = 1.0
 # A rank's own children, such as `tee`, get this long to write their last lines.
 _LINGER_SECONDS = 0.2
+
+_Replace = Callable[[int], Awaitable[bool]]
 
 
 async def run_job(
@@ -31,6 +34,7 @@ async def run_job(
     keep_going: bool | Callable[[int], bool] = False,
     pass_fds: Callable[[int], Sequence[int]] = lambda rank: (),
     stop: asyncio.Future[int] | None = None,
+    replaces: Callable[[RankExit], bool] | None = None,
 ) -> list[RankExit]:
     """Run `command`, or `command(rank)`, as every rank, and return their exits by rank.
 
@@ -38,6 +42,9 @@ async def run_job(
     `on_line` gets each line of output. It must not block; if it returns an awaitable, that pipe
     waits for it. The first failure ends the job, unless `keep_going`, or `keep_going(rank)`, is
     true. Giving `stop` a signal number as its result ends the job with that signal.
+
+    `replaces` is told of each exit while the job goes on. If it returns true, a new process takes
+    that rank's place, and its exit is returned instead.
 
     Cancelling this, or an exception in `on_line`, sends the ranks SIGTERM. However the job is
     ended, SIGKILL follows a second later, and no rank outlives this call.
@@ -53,13 +60,25 @@ async def run_job(
 
     ranks: list[RankProcess] = []
     with ThreadPoolExecutor(world_size, "aiocomm-launch") as waiters:
+
+        def start(rank: int, marks: Mapping[str, str]) -> RankProcess:
+            environment = _environment(rank, world_size, address, {**(env or {}), **marks})
+            return RankProcess(rank, commands[rank], environment, pass_fds(rank), on_line, waiters)
+
+        async def replace(rank: int) -> bool:
+            old = ranks[rank]
+            if old.returncode.result():
+                await _read_last_lines([old])  # They may say why it failed.
+            if stop.done() or replaces is None or not replaces(old.result()):
+                return False
+            ranks[rank] = start(rank, {REPLACEMENT_VARIABLE: "1"})
+            old.close()
+            return True
+
         try:
-            for rank, words in enumerate(commands):
-                environment = _environment(rank, world_size, address, env or {})
-                ranks.append(
-                    RankProcess(rank, words, environment, pass_fds(rank), on_line, waiters)
-                )
-            await _supervise(ranks, tolerates, stop)
+            for rank in range(world_size):
+                ranks.append(start(rank, {}))
+            await _supervise(ranks, tolerates, stop, replace if replaces else None)
             return [process.result() for process in ranks]
         finally:
             _signal_all(ranks, signal.SIGKILL)
@@ -72,7 +91,7 @@ def _environment(
     rank: int, world_size: int, address: str, extra: Mapping[str, str]
 ) -> dict[str, str]:
     return {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name != REPLACEMENT_VARIABLE},
         "PYTHONUNBUFFERED": "1",
         **extra,
         "AIOCOMM_RANK": str(rank),
@@ -83,24 +102,34 @@ def _environment(
 
 
 async def _supervise(
-    ranks: list[RankProcess], tolerates: Callable[[int], bool], stop: asyncio.Future[int]
+    ranks: list[RankProcess],
+    tolerates: Callable[[int], bool],
+    stop: asyncio.Future[int],
+    replace: _Replace | None,
 ) -> None:
-    reading = [reader.task for reader in _readers(ranks)]
     try:
-        await _watch(ranks, tolerates, stop)
+        await _watch(ranks, tolerates, stop, replace)
         await _end(ranks, stop.result() if stop.done() else signal.SIGTERM)
-        await asyncio.wait(reading, timeout=_LINGER_SECONDS)
-        _finish_reading(ranks)
-        await asyncio.gather(*reading)
+        await _read_last_lines(ranks)
     except (Exception, asyncio.CancelledError):
         await _end(ranks, signal.SIGTERM)
         _finish_reading(ranks)
-        await asyncio.wait(reading, timeout=_LINGER_SECONDS)
+        await asyncio.wait([reader.task for reader in _readers(ranks)], timeout=_LINGER_SECONDS)
         raise
 
 
+async def _read_last_lines(ranks: list[RankProcess]) -> None:
+    reading = [reader.task for reader in _readers(ranks)]
+    await asyncio.wait(reading, timeout=_LINGER_SECONDS)
+    _finish_reading(ranks)
+    await asyncio.gather(*reading)
+
+
 async def _watch(
-    ranks: list[RankProcess], tolerates: Callable[[int], bool], stop: asyncio.Future[int]
+    ranks: list[RankProcess],
+    tolerates: Callable[[int], bool],
+    stop: asyncio.Future[int],
+    replace: _Replace | None,
 ) -> None:
     """Return when every rank has exited, or when the rest should be made to."""
     running = {process.returncode: rank for rank, process in enumerate(ranks)}
@@ -110,6 +139,11 @@ async def _watch(
         for future in done:
             future.result()  # This raises whatever on_line raised.
         exited = {running.pop(code): code.result() for code in done if code in running}
+        for rank in list(exited):
+            if replace is not None and await replace(rank):
+                del exited[rank]
+                running[ranks[rank].returncode] = rank
+                watched |= {ranks[rank].returncode, *(r.task for r in _readers([ranks[rank]]))}
         if running and any(code and not tolerates(rank) for rank, code in exited.items()):
             await asyncio.wait(running, timeout=_SETTLE_SECONDS)
             return

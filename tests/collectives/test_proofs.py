@@ -126,9 +126,9 @@ async def test_making_and_closing_communicators_leaks_no_lifeline():
 @pytest.mark.parametrize("machine", ["this one", "another"])
 async def test_a_job_can_be_closed_after_its_loop(machine):
     body = """
-        from aiocomm.collectives import communicator
+        from aiocomm.collectives import job
         if MACHINE == "another":
-            communicator.machine_key = lambda: MACHINE
+            job.machine_key = lambda: MACHINE
         comm = aiocomm.Communicator(1, 2, ADDRESS)
 
         async def connect():

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 import aiocomm
+from aiocomm.collectives.rendezvous.records import machine_key
 from tests.support import peer_process, until
 
 PLACEMENTS = ["shm", "tcp", "mixed"]
@@ -60,7 +61,7 @@ async def world(size, placement="shm", **options):
 
     async def enter(comm):
         machines = {"mixed": 2, "apart": size, "three hosts": 3}.get(placement, 1)
-        _machine.set(f"machine {comm.rank % machines}")
+        _machine.set(f"machine {comm.rank % machines}" if comm.rank % machines else machine_key())
         await comm.__aenter__()
 
     async with rendezvous() as address:
@@ -75,7 +76,7 @@ async def world(size, placement="shm", **options):
             for rank in range(size)
         ]
         async with closing(comms):
-            with mock.patch("aiocomm.collectives.communicator.machine_key", _machine.get):
+            with mock.patch("aiocomm.collectives.job.machine_key", _machine.get):
                 await results(map(enter, comms))
             yield comms
 

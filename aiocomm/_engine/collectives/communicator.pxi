@@ -1,5 +1,8 @@
 # The compiled base of Communicator. Its methods are documented in aiocomm/_fast.pyi.
 
+cdef enum:
+    LOOK_INTERVAL = MILLISECOND  # Looking for newcomers takes a system call.
+
 
 cdef inline bint is_mapping(x) except -1:
     if cnp.PyArray_CheckExact(x) or is_builtin_value(x):
@@ -134,3 +137,15 @@ cdef class CommunicatorBase:
         if not self.usable():
             return self._detour(self.barrier)
         return self._executor.start_collective(KIND_BARRIER, 0, None, None)
+
+    def grow(self, count=None):
+        if not self.usable():
+            return self._detour(self.grow, count)
+        if count is not None:
+            return self._grow_by(count)
+        cdef bint flag = False
+        cdef uint64_t now = self._engine.recent_time()
+        if now >= self.next_look:
+            flag = critical_call(self._may_have_newcomers, ())
+            self.next_look = 0 if flag else now + LOOK_INTERVAL
+        return self._executor.start_grow(flag, self._admit)

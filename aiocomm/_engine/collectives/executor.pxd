@@ -8,7 +8,13 @@ cdef class Run(Operation):
     cdef bint is_collective  # false: a part of one, awaited by its coroutine
     cdef State cut_state  # how it ends, if it was stopped from inside one of its own steps
     cdef object cut_outcome
+    # For `grow()`, which is an allreduce of one flag unless that turns out to be set.
+    cdef bint flag
+    cdef object make_sequel
+    cdef InlineTask sequel
 
+    cdef int start_sequel(self) except -1
+    cdef int follow_sequel(self) except -1
     cdef int stop(self, State state, outcome) except -1
     cdef int end(self, State state, outcome) except -1
 
@@ -24,6 +30,7 @@ cdef class PlanExecutor:
     cdef SharedSegment segment
     cdef PullGauge pull_gauge  # on rank 0, which advises the others
     cdef Run spare
+    cdef Arithmetic flag
     cdef bint is_one_host, may_pull, may_map
 
     # The run that is under way.
@@ -40,6 +47,7 @@ cdef class PlanExecutor:
                             ExchangePlan plan)
     cdef inline Request start_collective(self, int kind, uint32_t root, Arithmetic arithmetic,
                                          ExchangePlan plan)
+    cdef inline Request start_grow(self, bint flag, make_sequel)
     cdef int begin(self, Run run) except -1
     cdef int load(self, Phase phase, size_t total) except -1
     cdef bint load_next(self) except -1

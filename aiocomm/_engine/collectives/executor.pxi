@@ -42,6 +42,8 @@ cdef class Run(Operation):
         cdef PlanExecutor executor = self.executor
         if self.state != PENDING or executor.is_advancing:
             return 0
+        if self.sequel is not None:
+            return self.follow_sequel()
         try:
             executor.is_advancing = True
             try:
@@ -56,6 +58,10 @@ cdef class Run(Operation):
                 state, outcome = self.cut_state, self.cut_outcome
             elif self.plan is not None:
                 state, outcome = FINISHED, self.plan.result()
+            elif self.make_sequel is not None:
+                if self.arithmetic.source.flat(0, 1)[0]:
+                    return self.start_sequel()
+                state, outcome = FINISHED, None
             else:
                 state = FINISHED
                 outcome = None if self.arithmetic is None else self.arithmetic.result()
@@ -65,6 +71,20 @@ cdef class Run(Operation):
             self.end(FAILED, AbortedError(f"the collective was interrupted by {error!r}"))
             raise
         return self.end(state, outcome)
+
+    cdef int start_sequel(self) except -1:
+        self.executor.finish()
+        self.sequel = new_inline_task(self.scheduler, self.make_sequel(None), "grow")
+        self.sequel.set_waiter(self)
+        self.sequel.run()
+        return self.follow_sequel()
+
+    cdef int follow_sequel(self) except -1:
+        cdef InlineTask sequel = self.sequel
+        if sequel is None or sequel.state == PENDING:
+            return 0
+        self.sequel = None
+        return self.end(sequel.state, sequel.outcome)
 
     cdef int abort(self, error) except -1:
         return self.stop(FAILED, error)
@@ -76,6 +96,9 @@ cdef class Run(Operation):
         return True
 
     cdef int stop(self, State state, outcome) except -1:
+        if self.sequel is not None:
+            self.sequel.interrupt(outcome if state == FAILED else asyncio.CancelledError())
+            return self.follow_sequel()
         if self.executor.current is not self or not self.executor.is_advancing:
             return self.end(state, outcome)
         # Starting a send can carry out a cancellation that a finalizer asked for.
@@ -86,6 +109,7 @@ cdef class Run(Operation):
     cdef int end(self, State state, outcome) except -1:
         if self.executor.current is self:
             self.executor.finish()
+        self.make_sequel = None
         if loans:  # which should not last for as long as the request is held
             drop_after_section((self.arithmetic, self.plan))
             self.arithmetic = self.plan = None
@@ -164,6 +188,16 @@ cdef class PlanExecutor:
         run.is_collective = True
         return self.group.enqueue(run)
 
+    cdef inline Request start_grow(self, bint flag, make_sequel):
+        """Give None, unless any rank has set `flag`. Then run `make_sequel(None)` for the result."""
+        if self.flag is None:
+            self.flag = Arithmetic(np.zeros(1, np.uint8), "max")
+            self.flag.aim(self.flag.array, self.flag.array)
+        cdef Run run = self.new_run(KIND_ALLREDUCE, 0, self.flag, None)
+        run.signature.kind = KIND_GROW
+        run.flag, run.make_sequel, run.is_collective = flag, make_sequel, True
+        return self.group.enqueue(run)
+
     @critical
     def start_part(self, str name, arguments, uint32_t root=0, bytes signature=None):
         """Start the collective `name` for the coroutine of the collective that is under way.
@@ -190,6 +224,8 @@ cdef class PlanExecutor:
         self.digest = digest_of(&run.signature)
         self.note = aio_summary(self.digest, 0, PRIVATE_INPUT)
         self.has_published = False
+        if run.make_sequel is not None:
+            arithmetic.source.flat(0, 1)[0] = run.flag
         self.workspace.begin(arithmetic, run.plan)
         if self.segment is not None:
             memcpy(self.segment.next_profile(), &run.signature, sizeof(Signature))

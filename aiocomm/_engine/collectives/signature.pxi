@@ -4,7 +4,7 @@
 COLLECTIVES = (
     "collective", "allreduce", "barrier", "reduce", "reduce_scatter", "scan", "broadcast",
     "allgather", "gather", "scatter", "alltoall", "split", "connect",
-    "allreduce of a mapping", "reduce of a mapping",
+    "allreduce of a mapping", "reduce of a mapping", "grow",
 )
 
 

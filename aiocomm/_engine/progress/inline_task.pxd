@@ -9,4 +9,5 @@ cdef class InlineTask(Operation):
     cdef int conclude(self, State state, outcome) except -1
 
 
+cdef InlineTask new_inline_task(Scheduler scheduler, coroutine, str label)
 cdef Request start_inline_task(Scheduler scheduler, coroutine, str label, timeout, make_error)

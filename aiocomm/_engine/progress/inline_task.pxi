@@ -93,11 +93,16 @@ cdef class InlineTask(Operation):
         return self.state == CANCELLED or self.running
 
 
-cdef Request start_inline_task(Scheduler scheduler, coroutine, str label, timeout, make_error):
+cdef InlineTask new_inline_task(Scheduler scheduler, coroutine, str label):
     cdef InlineTask task = InlineTask.__new__(InlineTask)
     task.scheduler = scheduler
     task.coroutine = coroutine
     task.label = label
+    return task
+
+
+cdef Request start_inline_task(Scheduler scheduler, coroutine, str label, timeout, make_error):
+    cdef InlineTask task = new_inline_task(scheduler, coroutine, label)
     request = new_request(scheduler, task)
     task.run()
     if timeout is not None and task.state == PENDING:

@@ -53,6 +53,10 @@ class Beacons:
             self._suspects.add(rank)
             self._look(_FIRST_PAUSE_SECONDS)
 
+    def forget(self, rank: int) -> None:
+        self._seen.pop(rank, None)
+        self._suspects.discard(rank)
+
     def close(self) -> None:
         self._prober = None
         self._stop_looking()

@@ -85,6 +85,12 @@ class Lifelines:
         if rank in self._held:
             self._reset(rank)
 
+    def forget(self, rank: int) -> None:
+        """Drop all that is kept for `rank`, which is out for good."""
+        self.withdraw(rank)
+        self._withdrawn.remove(rank)
+        del self._tried[rank]
+
     def close(self) -> None:
         """Prove to every peer that this rank is out for good. The loop may be closed already."""
         self._is_closed = True

@@ -7,5 +7,6 @@ in return. The server is not needed after that.
 - `launchers/` locates or starts the server with each launcher's help.
 - `server.py` and `client.py` are the two sides of the exchange, and `records.py` has what they
   exchange.
+- `vacancies.py` tells a failed rank's replacement where the job is.
 - `hosting.py` starts a server, as `unique_id` does. `security.py` says what guards it.
 """

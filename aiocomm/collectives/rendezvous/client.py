@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import errno
 import functools
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from aiocomm.collectives.rendezvous.records import (
     RECORDS_OUTCOME,
     AddressRecord,
     ServerInfo,
+    read_record,
     version_conflict,
 )
 from aiocomm.collectives.rendezvous.security import (
@@ -26,7 +27,7 @@ from aiocomm.collectives.rendezvous.security import (
     wildcard_for,
 )
 from aiocomm.collectives.rendezvous.server import new_worker
-from aiocomm.core.worker import Worker
+from aiocomm.core.worker import Endpoint, Worker
 from aiocomm.errors import ConfigError, PeerFailedError, ProtocolError
 
 _ANSWER_SECONDS = 2.0
@@ -70,14 +71,7 @@ async def _join(
 ) -> list[AddressRecord]:
     loop = asyncio.get_running_loop()
     started = loop.time()
-    token = server.secret.encode() if server.secret else worker._options.token
-    tls = await tls_for(server, worker._options.tls)
-    name = "rank 0's" if server.host_rank == 0 and rank != 0 else "the"
-    async with new_worker(token, tls, peer_timeout=worker._options.peer_timeout) as client:
-        endpoint, dial = client._dial(server.address, timeout)
-        endpoint._peer_name = f"{name} rendezvous server at {server.address.authority}"
-        await endpoint.ready()
-        own = await _listen(worker, server, dial.local_host)
+    async with calling(worker, server, timeout, rank) as (endpoint, own):
         remaining = None if timeout is None else max(0.0, timeout - (loop.time() - started))
         await endpoint.send([rank, world_size, timeout, remaining, list(make_record(own))])
         try:
@@ -86,31 +80,52 @@ async def _join(
                 outcome = await endpoint.recv()
         except TimeoutError:
             raise TimeoutError(
-                f"{name} rendezvous server gave no answer within {timeout:g} s"
+                f"{_name_of(server, rank)} gave no answer within {timeout:g} s"
             ) from None
-    return [_resolve_wildcard(record, server) for record in _read_outcome(outcome, world_size)]
+    return [
+        record._replace(
+            address=str(resolve_wildcard(Address.parse(record.address), server.address))
+        )
+        for record in _read_outcome(outcome, world_size)
+    ]
 
 
-async def _listen(worker: Worker, server: ServerInfo, source: str) -> Address:
-    """Listen at `source`, which faces the server, and return the address for this rank's record.
+@contextlib.asynccontextmanager
+async def calling(
+    worker: Worker, server: ServerInfo, timeout: float | None, rank: int = 0
+) -> AsyncIterator[tuple[Endpoint, Address]]:
+    """Give a connection to `server`, and the address at which `worker` now listens."""
+    token = server.secret.encode() if server.secret else worker._options.token
+    tls = await tls_for(server, worker._options.tls)
+    async with new_worker(token, tls, peer_timeout=worker._options.peer_timeout) as client:
+        endpoint, dial = client._dial(server.address, timeout)
+        endpoint._peer_name = f"{_name_of(server, rank)} at {server.address.authority}"
+        await endpoint.ready()
+        yield endpoint, await listen_facing(worker, server.address, dial.local_host)
+
+
+def _name_of(server: ServerInfo, rank: int) -> str:
+    owner = "rank 0's" if server.host_rank == 0 and rank != 0 else "the"
+    return f"{owner} rendezvous server"
+
+
+async def listen_facing(worker: Worker, server: Address, source: str) -> Address:
+    """Listen at `source`, which faces `server`, and return the address for this rank's record.
 
     A wildcard in the record stands for the server's machine.
     """
-    options, host = worker._options, server.address.host
+    options, host = worker._options, server.host
     advertised = options.advertise
     port = (advertised and split_host_port(advertised)[1]) or 0
     wildcard = wildcard_for(host, source) if may_leave_loopback(options) else None
     if is_wildcard(host):
         wildcard = host
-    own = await worker.listen(wildcard or source, port)
+    own = worker.address if worker._listener else await worker.listen(wildcard or source, port)
     return replace(own, host=wildcard) if wildcard and not advertised else own
 
 
-def _resolve_wildcard(record: AddressRecord, server: ServerInfo) -> AddressRecord:
-    address = Address.parse(record.address)
-    if not is_wildcard(address.host):
-        return record
-    return record._replace(address=str(replace(address, host=server.address.host)))
+def resolve_wildcard(address: Address, server: Address) -> Address:
+    return replace(address, host=server.host) if is_wildcard(address.host) else address
 
 
 def _read_outcome(outcome: Any, world_size: int) -> list[AddressRecord]:
@@ -118,7 +133,7 @@ def _read_outcome(outcome: Any, world_size: int) -> list[AddressRecord]:
         case [str(kind), list(records)] if kind == RECORDS_OUTCOME and len(records) == world_size:
             if conflict := version_conflict(dict(enumerate(records))):  # An older server does not.
                 raise ConfigError(conflict)
-            return [_read_record(record) for record in records]
+            return [read_record(record) for record in records]
         case ["config", str(text)]:
             raise ConfigError(quote_reason(text))
         case ["timeout", str(text)]:
@@ -126,10 +141,3 @@ def _read_outcome(outcome: Any, world_size: int) -> list[AddressRecord]:
         case ["failed", str(text), int(rank)]:
             raise PeerFailedError(quote_reason(text), rank)
     raise ProtocolError("the worker at that address is not a rendezvous server; check the address")
-
-
-def _read_record(record: Any) -> AddressRecord:
-    match record:
-        case [str(address), str(machine), bool(shares_memory), int(first_context), int()]:
-            return AddressRecord(address, machine, shares_memory, first_context)
-    raise ProtocolError("a rank sent an address record that cannot be read")

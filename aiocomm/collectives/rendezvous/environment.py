@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 from aiocomm.collectives.rendezvous.launchers import mpi, pmi, slurm, torchrun, unsupported
 from aiocomm.collectives.rendezvous.launchers.variables import no_address, number, read
 from aiocomm.collectives.rendezvous.records import ServerLocator
+from aiocomm.config import REPLACEMENT_VARIABLE
 
 
 def _read_place(rank_name: str, size_name: str) -> tuple[int, int]:
@@ -83,3 +85,8 @@ def find_launch() -> Launch:
             return Launch(rank, world_size, read("AIOCOMM_ADDRESS") or None, launcher)
     unsupported.check_alone()
     return Launch(0, 1)
+
+
+def take_replacement_mark() -> bool:
+    """Whether this process replaces a failed rank, and has not yet joined the job in its place."""
+    return os.environ.pop(REPLACEMENT_VARIABLE, "") == "1"

@@ -18,6 +18,7 @@ from aiocomm.collectives.rendezvous.security import (
     wildcard_for,
 )
 from aiocomm.collectives.rendezvous.server import new_worker, serve
+from aiocomm.collectives.rendezvous.vacancies import Vacancies
 from aiocomm.config import Options
 from aiocomm.core.background import BackgroundLoop
 from aiocomm.errors import ConfigError, PeerFailedError
@@ -54,7 +55,12 @@ def unique_id(host: str = "127.0.0.1", *, tls: TLS | None = None) -> str:
     return start_server(host, just_one=True, tls=tls or Options.load({}).tls)
 
 
-def start_server(host: str = "127.0.0.1", just_one: bool = False, tls: TLS | None = None) -> str:
+def start_server(
+    host: str = "127.0.0.1",
+    just_one: bool = False,
+    tls: TLS | None = None,
+    vacancies: Vacancies | None = None,
+) -> str:
     """Serve in the background, and return the text that ranks pass as their `address`.
 
     Unless `just_one` is true, the server holds one rendezvous after another and never stops.
@@ -77,7 +83,7 @@ def start_server(host: str = "127.0.0.1", just_one: bool = False, tls: TLS | Non
         async with worker:
             worker._listen_on(listener, host)
             background.set_ready()
-            await serve(worker, just_one, _LINGER_SECONDS)
+            await serve(worker, just_one, _LINGER_SECONDS, vacancies)
 
     background = BackgroundLoop(listen_and_serve, "aiocomm rendezvous")
     background.start()

@@ -13,7 +13,7 @@ from aiocomm._text import clean
 from aiocomm.address import Address
 from aiocomm.collectives.ranks import list_ranks
 from aiocomm.config import Options
-from aiocomm.errors import ConfigError
+from aiocomm.errors import ConfigError, ProtocolError
 
 RECORDS_OUTCOME = "cards"
 """The word that starts the server's answer when it holds the records. The wire format fixes it."""
@@ -32,6 +32,17 @@ class AddressRecord(NamedTuple):
     first_context: int
     """The number of the first of the contexts in which the rank receives."""
     version: int = COLLECTIVES_VERSION
+    key: bytes = b""
+    """Rank 0's is the secret in the job's invitations."""
+
+
+def read_record(record: Any) -> AddressRecord:
+    match record:
+        case [str(address), str(where), bool(shares_memory), int(first), int(version), bytes(key)]:
+            with contextlib.suppress(ConfigError):
+                Address.parse(address)
+                return AddressRecord(address, where, shares_memory, first, version, key)
+    raise ProtocolError("a rank sent an address record that cannot be read")
 
 
 def version_conflict(records: Mapping[int, Any]) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from aiocomm._system.cpython.loop_closing import Event
 from aiocomm.collectives.ranks import MAX_WORLD_SIZE, list_ranks
 from aiocomm.collectives.rendezvous.records import RECORDS_OUTCOME, version_conflict
+from aiocomm.collectives.rendezvous.vacancies import Vacancies
 from aiocomm.core.worker import Endpoint, Worker
 from aiocomm.keywords import WorkerOptions
 from aiocomm.tls import TLS
@@ -25,13 +26,15 @@ def new_worker(
     return Worker(**options)
 
 
-async def serve(worker: Worker, just_one: bool, linger: float | None) -> None:
+async def serve(
+    worker: Worker, just_one: bool, linger: float | None, vacancies: Vacancies | None = None
+) -> None:
     """Answer the ranks that connect to `worker`, which must be listening.
 
     With `just_one`, this returns when every rank has had the outcome of the first rendezvous, or
     `linger` seconds after that outcome. Otherwise it holds one rendezvous after another.
     """
-    server = _Server(just_one)
+    server = _Server(just_one, vacancies)
     serving = asyncio.create_task(worker.serve(server.answer))
     try:
         await asyncio.shield(server.current.outcome if just_one else serving)
@@ -89,7 +92,8 @@ class _Rendezvous:
 
 
 class _Server:
-    def __init__(self, just_one: bool) -> None:
+    def __init__(self, just_one: bool, vacancies: Vacancies | None) -> None:
+        self._vacancies = vacancies
         self.current = _Rendezvous()
         self.all_answered = Event()
         self._just_one = just_one
@@ -106,6 +110,11 @@ class _Server:
             ] if 0 <= rank < size <= MAX_WORLD_SIZE:
                 if self.current.outcome.done() and not self._just_one:
                     self.current = _Rendezvous()
+            case ["vacancy", int(place), int(size), str(address), bool(is_stranded)]:
+                answer: list[object] = ["found"]
+                if self._vacancies is not None:
+                    answer = await self._vacancies.answer(place, size, address, is_stranded)
+                return await endpoint.send(answer)
             case _:
                 return
         joined = self.current
@@ -113,6 +122,8 @@ class _Server:
             await endpoint.send(["config", f"the rendezvous is over, and had another rank {rank}"])
             return
         joined.enter(rank, size, record)
+        if joined.has_succeeded and self._vacancies is not None:
+            self._vacancies.on_founding(joined.records)
         gone = asyncio.create_task(endpoint.wait_closed())
         waits: list[asyncio.Future[Any]] = [joined.outcome, gone]
         try:

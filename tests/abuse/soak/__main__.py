@@ -7,10 +7,10 @@ import time
 
 import click
 
-from tests.abuse.soak import job, mesh
+from tests.abuse.soak import healing, job, mesh
 from tests.abuse.soak.cast import Cast
 
-EPISODES = {"mesh": mesh.direct, "job": job.direct}
+EPISODES = {"mesh": mesh.direct, "job": job.direct, "healing": healing.direct}
 
 
 @click.command()
@@ -19,7 +19,7 @@ EPISODES = {"mesh": mesh.direct, "job": job.direct}
 @click.option("--seed", type=int, help="Of the first episode. The next ones count up from it.")
 @click.option("--only", type=click.Choice(list(EPISODES)), help="Run one kind of episode.")
 def soak(seconds, episode_seconds, seed, only):
-    """Run messages and calls (mesh) and collectives (job) under random faults.
+    """Run messages and calls (mesh), collectives (job) and growing (healing) under random faults.
 
     A seed fixes the options, the data and the faults, but not how the processes interleave.
     """

@@ -18,7 +18,7 @@ from tests.abuse.soak.actor import HANG_SECONDS, act
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.abuse.soak.job", "tests.abuse.soak.mesh"])
+_CONTEXT.set_forkserver_preload(["tests.abuse.soak.healing", "tests.abuse.soak.mesh"])
 faulthandler.enable()
 
 
