@@ -35,8 +35,8 @@ BINARY_IS_MISSING := $(foreach source,$(filter %.pyx,$(CYTHON_SOURCES)), \
 INSTRUMENTED := .ci/instrumented $(abspath $(BIN))/python
 
 ENGINE_TESTS := $(addprefix tests/,engine core collectives sharing streams transports \
-	security/test_tls_link.py pools/test_client.py pools/test_pool.py)
-NEWEST_TESTS := $(ENGINE_TESTS) $(addprefix tests/,cli dask_comm datatypes federated launch \
+	insight/test_pending.py security/test_tls_link.py pools/test_client.py pools/test_pool.py)
+NEWEST_TESTS := $(ENGINE_TESTS) $(addprefix tests/,cli dask_comm datatypes federated insight launch \
 	paramserver pools torch_backend test_linux.py test_windows_text.py)
 LOWEST_TESTS := $(addprefix tests/,cli collectives/test_communicator.py core/test_endings.py \
 	dask_comm/test_comm.py federated/test_calls.py federated/test_xgboost.py launch/test_spawn.py \
@@ -57,7 +57,7 @@ XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
 UNOPTIMISED := ENGINE_CFLAGS=-O0
 SUITES := bench-core bench-sweep bench-model_check bench-steady_server bench-long_link \
 	bench-datatypes bench-streams bench-pools bench-federated bench-paramserver \
-	bench-torch_backend bench-dask_transfer bench-growth bench-healing
+	bench-torch_backend bench-dask_transfer bench-growth bench-healing bench-tracing
 
 # $(call build_requirements,PYTHON) prints them, one on each line.
 build_requirements = $1 -c 'import sys, tomllib; \

@@ -86,6 +86,7 @@ nav:
       - how-to/pools.md
       - how-to/launcher.md
       - how-to/healing.md
+      - how-to/hangs.md
       - how-to/clusters.md
       - how-to/security.md
       - how-to/torch.md

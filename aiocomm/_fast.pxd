@@ -54,6 +54,7 @@ from aiocomm._system.linux.pages cimport (
     advise_huge_pages, discard_pages, map_aligned_pages, map_pages, populate_pages, unmap_pages,
 )
 from aiocomm._system.linux.process_memory cimport read_marked_memory, read_process_memory
+from aiocomm._system.linux.responder cimport aio_start_responding, aio_stop_responding
 from aiocomm._system.linux.socket_io cimport (
     has_unacknowledged_bytes, socket_cork, socket_receive, socket_send, socket_send_parts,
     socket_shut_down,
@@ -62,6 +63,7 @@ from aiocomm._system.linux.socket_io cimport (
 include "_engine/base/units.pxd"
 include "_engine/base/sections.pxd"
 include "_engine/base/queue.pxd"
+include "_engine/base/trace.pxd"
 
 include "_engine/buffers/span.pxd"
 include "_engine/buffers/layout.pxd"

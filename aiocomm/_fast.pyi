@@ -323,6 +323,9 @@ class Engine:
     closed: bool
     forked: bool
     unnoticed_requests: int
+    thread: int
+    uid: int
+    on_possible_delay: Callable[[], object] | None
     frames: FramePool
     budget: Budget
     dispatcher: Dispatcher
@@ -1120,6 +1123,22 @@ class Stream(Generic[_T_co]):
     ) -> None: ...
     def _close(self) -> None: ...
 
+_Row: TypeAlias = tuple[str, int, int | None, int | None, int | None, int, str | None]
+
+class SpanKind(enum.IntEnum):
+    SPAN_COLLECTIVE = 0
+    SPAN_CALL = 1
+    SPAN_HANDLER = 2
+    SPAN_SEND = 3
+    SPAN_RECEIVE = 4
+
+def trace_into(memory: object) -> None: ...
+def start_responding(listener: int, answer: Callable[[int], object]) -> None: ...
+def stop_responding() -> None: ...
+def survey_operations(endpoint: EndpointBase) -> list[_Row]: ...
+def survey_receives_from_anyone(engine: Engine) -> list[_Row]: ...
+def survey_unread(endpoint: EndpointBase) -> dict[tuple[int, int], tuple[int, int]]: ...
+def survey_waiting_calls(endpoint: EndpointBase) -> dict[str, int]: ...
 def place_of_upload(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int | str | None:
     """The position or the keyword of the one argument that is an async iterable, if any."""
 
@@ -1187,12 +1206,18 @@ current_caller: contextvars.ContextVar[Any]
 
 @final
 class Handler:
+    running: int
+    errors: int
+    nanoseconds: int
+    is_serial: bool
+    def histogram(self) -> dict[float, int]: ...
     def __new__(
         cls, name: str, function: Callable[..., object], limit: int | None, is_serial: bool = False
     ) -> Self: ...
 
 @final
 class Dispatcher:
+    handlers: dict[int, Handler]
     run_async: HandlerRunner
     run_subscription: HandlerRunner
     run_upload: HandlerRunner
@@ -1345,6 +1370,7 @@ class Group:
     next_number: int
     current_number: int
     revoked_from: int
+    started: int
     next_staging: DeviceStaging | None
     def __new__(
         cls,
@@ -1354,6 +1380,7 @@ class Group:
         size: int,
         contexts: tuple[Context, ...],
     ) -> Self: ...
+    def survey(self) -> list[tuple[str, int, int, int]]: ...
     def check_rank(self, rank: object, role: str) -> int: ...
     def send(
         self, traffic: Traffic, data: object, dest: int, tag: int, complete: str = ...

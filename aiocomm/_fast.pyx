@@ -51,6 +51,8 @@ cdef object Reference = _messages.Reference
 
 include "_engine/base/sections.pxi"
 include "_engine/base/queue.pxi"
+include "_engine/base/trace.pxi"
+include "_engine/base/responder.pxi"
 
 include "_engine/buffers/span.pxi"
 include "_engine/buffers/layout.pxi"
@@ -120,6 +122,7 @@ include "_engine/endpoints/channel.pxi"
 include "_engine/endpoints/worker.pxi"
 include "_engine/endpoints/endpoint.pxi"
 include "_engine/endpoints/promise.pxi"
+include "_engine/endpoints/survey.pxi"
 
 include "_engine/collectives/signature.pxi"
 include "_engine/collectives/arithmetic.pxi"

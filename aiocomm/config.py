@@ -23,9 +23,10 @@ REPORTS = frozenset({"emulated_read", "emulated_write", "emulated_atomics"})
 
 _PREFIX = "AIOCOMM_"
 REPLACEMENT_VARIABLE = "AIOCOMM_REPLACEMENT"
+TRACE_VARIABLE = "AIOCOMM_TRACE_LOG"
 _LAUNCHER_VARIABLES = frozenset(
     {"AIOCOMM_RANK", "AIOCOMM_WORLD_SIZE", "AIOCOMM_ADDRESS", "AIOCOMM_LOCAL_RANK"}
-) | {REPLACEMENT_VARIABLE}
+) | {REPLACEMENT_VARIABLE, TRACE_VARIABLE}
 _TLS_VARIABLES = (*kinds.TLS_FILE_VARIABLES, "AIOCOMM_TLS_SERVER_NAME", "AIOCOMM_TLS_PASSWORD")
 _KIB, _MIB, _GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -54,6 +55,7 @@ class Options:
     timeout: float | None = _option(300.0, kinds.deadline())
     peer_timeout: float | None = _option(30.0, kinds.deadline(least=2.0))
     close_timeout: float | None = _option(10.0, kinds.deadline())
+    warn_after: float | None = _option(60.0, kinds.deadline())
     max_unread_bytes: int = _option(64 * _MIB, kinds.size(4 * _KIB))
     max_worker_unread_bytes: int = _option(_GIB, kinds.size(4 * _KIB))
     max_unread_messages: int = _option(40_000, kinds.count(16))

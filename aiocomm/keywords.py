@@ -81,6 +81,7 @@ class WorkerOptions(TypedDict, total=False):
     timeout: Duration | None
     peer_timeout: Duration | None
     close_timeout: Duration | None
+    warn_after: Duration | None
     max_unread_bytes: Size
     max_worker_unread_bytes: Size
     max_unread_messages: int

@@ -89,6 +89,11 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e3:g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:g} us"
 
 
+def format_age(seconds: float) -> str:
+    """Write how long something has waited, such as `0.3 s` or `41 s`."""
+    return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+
+
 def _quantity(value: object, units: Mapping[str, Fraction]) -> Fraction | None:
     """Return the exact amount, or None if it is negative, infinite or has an unknown unit."""
     if isinstance(value, str):

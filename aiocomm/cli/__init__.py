@@ -9,6 +9,7 @@ from aiocomm.cli.federated import federated
 from aiocomm.cli.info import info
 from aiocomm.cli.paramserver import paramserver
 from aiocomm.cli.run import run
+from aiocomm.cli.status import status
 
 
 @click.group(cls=CleaningGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -18,6 +19,7 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(status)
 main.add_command(bench_command())
 main.add_command(federated)
 main.add_command(info)

@@ -7,7 +7,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 import uvloop
@@ -19,6 +19,8 @@ from aiocomm.errors import AiocommError
 from aiocomm.launch import RankExit, first_failure, run_job
 from aiocomm.launch.job import KILL_AFTER_SECONDS
 from aiocomm.launch.printer import Printer
+from aiocomm.launch.trace_file import write_timeline
+from aiocomm.launch.trace_log import TraceLog
 
 # After a signal, the launcher waits this long for its output to be read, and then exits anyway.
 _GIVE_UP_SECONDS = KILL_AFTER_SECONDS + 0.3
@@ -35,6 +37,12 @@ _GIVE_UP_SECONDS = KILL_AFTER_SECONDS + 0.3
     metavar="N",
     help="Replace up to N failed ranks. It implies --keep-going.",
 )
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False),
+    metavar="FILE",
+    help="Write a timeline of all ranks, for Perfetto.",
+)
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -42,6 +50,7 @@ def run(
     world_size: int,
     keep_going: bool,
     max_restarts: int | None,
+    trace: str | None,
     is_module: bool,
     script: str,
     args: tuple[str, ...],
@@ -56,10 +65,26 @@ def run(
     try:
         _fill_closed_streams()
         launch = _Launch(world_size, keep_going or max_restarts is not None, max_restarts or 0)
-        status = uvloop.run(launch.run(command, start_server(vacancies=launch.vacancies)))
+        with _tracing(trace, world_size, script) as traces:
+            address = start_server(vacancies=launch.vacancies)
+            status = uvloop.run(launch.run(command, address, traces))
     except (AiocommError, OSError) as error:
         raise click.ClickException(f"Cannot run {world_size} ranks: {error}") from error
     sys.exit(status)
+
+
+@contextlib.contextmanager
+def _tracing(path: str | None, world_size: int, script: str) -> Iterator[list[TraceLog]]:
+    if path is None:
+        yield []
+        return
+    if path.endswith(".py") or os.path.abspath(path) == os.path.abspath(script):
+        raise click.UsageError(f"--trace would overwrite {path!r}. Name a file such as trace.json.")
+    # It is opened first, so that a bad path does not cost a whole run.
+    with open(path, "w", encoding="ascii") as file:
+        traces = [TraceLog() for _ in range(world_size)]
+        yield traces
+        write_timeline(traces, file)
 
 
 def _fill_closed_streams() -> None:
@@ -84,11 +109,11 @@ class _Launch:
         self._keep_going = keep_going
         self._status = 0
 
-    async def run(self, command: Sequence[str], address: str) -> int:
+    async def run(self, command: Sequence[str], address: str, traces: list[TraceLog]) -> int:
         loop = asyncio.get_running_loop()
         self._stop: asyncio.Future[int] = loop.create_future()
         self._printer = Printer(self._world_size, self._on_write_error)
-        self._job = asyncio.create_task(self._run_and_report(command, address))
+        self._job = asyncio.create_task(self._run_and_report(command, address, traces))
         signums = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
             signums.append(signal.SIGHUP)
@@ -98,7 +123,9 @@ class _Launch:
             await self._job
         return self._status
 
-    async def _run_and_report(self, command: Sequence[str], address: str) -> None:
+    async def _run_and_report(
+        self, command: Sequence[str], address: str, traces: list[TraceLog]
+    ) -> None:
         exits = await run_job(
             command,
             self._world_size,
@@ -106,6 +133,7 @@ class _Launch:
             on_line=self._printer.line,
             keep_going=self._keep_going,
             stop=self._stop,
+            traces=traces,
             replaces=self._replaces if self.vacancies else None,
         )
         if culprit := first_failure(exits):

@@ -25,6 +25,7 @@ from aiocomm.collectives.rendezvous.client import exchange_records
 from aiocomm.collectives.rendezvous.records import AddressRecord, ServerInfo, ServerLocator
 from aiocomm.collectives.signature import sign
 from aiocomm.collectives.slow_paths import when_usable
+from aiocomm.core.records import Pending
 from aiocomm.core.worker import Endpoint, Worker
 from aiocomm.errors import AbortedError, ConfigError, NotSupportedError, PeerFailedError, StateError
 from aiocomm.keywords import WorkerOptions
@@ -189,6 +190,18 @@ class Communicator(CommunicatorLifecycle):
         """
         return self._membership.peers.endpoint(self._group.check_rank(rank, "rank"))
 
+    def pending(self) -> list[Pending]:
+        """List this communicator's collectives, sends and receives that are under way.
+
+        Returns:
+            A frozen record for each, the oldest first. Its `peer` is a rank.
+        """
+        if self._group is None or self._group.closed:
+            return []
+        if not self._engine.is_on_thread():
+            return self._engine.call_on_thread(self.pending)
+        return self.worker._survey.pending(self._view)
+
     # New communicators.
 
     @when_usable
@@ -344,9 +357,11 @@ class Communicator(CommunicatorLifecycle):
         try:
             if "messages" not in self.worker.get_option("capabilities"):
                 raise NotSupportedError('a communicator needs the capability "messages"')
-            if self._join_job is not None and await self._wait_for_admission(self._join_job):
-                return self
+            with self.worker._survey.waiting_in("join"):
+                if self._join_job is not None and await self._wait_for_admission(self._join_job):
+                    return self
             async with contextlib.AsyncExitStack() as stack:
+                stack.enter_context(self.worker._survey.waiting_in("rendezvous"))
                 if self._locate_server is not None:
                     locating = self._locate_server(self.worker._options)
                     self._server = await stack.enter_async_context(locating)

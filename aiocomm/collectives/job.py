@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import os
 import secrets
 from collections.abc import Iterable, Mapping
 from typing import Protocol
@@ -90,7 +91,9 @@ class Job:
         self._beacons.open(self.worker.uid)
         self.worker._on_release = self.close
         key = secrets.token_bytes(KEY_BYTES) if self.rank == 0 else b""
-        return AddressRecord(str(address), machine_key(), shares_memory, first_context, key=key)
+        return AddressRecord(
+            str(address), machine_key(), shares_memory, first_context, key=key, pid=os.getpid()
+        )
 
     def learn_records(self, records: Mapping[int, AddressRecord]) -> None:
         self.records.update(records)

@@ -16,6 +16,7 @@ from aiocomm.collectives.recovery.lifelines import lifeline_peers
 from aiocomm.collectives.rendezvous.records import AddressRecord
 from aiocomm.collectives.shared_segments import set_up_segments
 from aiocomm.collectives.slow_paths import SlowPaths
+from aiocomm.collectives.view import CommunicatorView
 
 
 class CommunicatorLifecycle(SlowPaths):
@@ -89,6 +90,8 @@ class CommunicatorLifecycle(SlowPaths):
         self._renumber = membership.peers.renumber
         self._executor = membership.supervisor.executor
         membership.start()
+        self._view = CommunicatorView(self._job, membership)
+        self._job.worker._survey.views.append(self._view)
         self._job.worker._at_loop_end[self] = functools.partial(self._leave, in_order=False)
 
     def _records(self) -> list[AddressRecord]:
@@ -153,6 +156,7 @@ class CommunicatorLifecycle(SlowPaths):
         if self._membership not in self._job.memberships:
             return
         self._job.worker._at_loop_end.pop(self, None)
+        self._job.worker._survey.views.remove(self._view)
         self._group.closed = True
         for child in list(self._pending_children):
             child._leave(in_order=True)

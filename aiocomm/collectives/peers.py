@@ -29,6 +29,9 @@ class Peers:
         self._job = job
         self._first_contexts = first_contexts
 
+    def first_context(self, rank: int) -> int:
+        return self._first_contexts[rank]
+
     def mark_departed(self, rank: int) -> None:
         self.departed.add(rank)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,59 @@ class EndpointStatistics:
 
 
 @dataclass(frozen=True)
+class Pending:
+    """An operation that is under way.
+
+    Attributes:
+        kind: `"send"`, `"recv"`, `"flush"`, `"call"`, `"stream"` for a wait for its next item,
+            `"handler"`, `"arguments"` or `"reply"` for those of a call that have not left yet,
+            `"remote memory"`, or the name of a collective.
+        peer: The endpoint, or for a communicator the rank. It is `ANY` for a receive from any
+            source, and None for a collective.
+        tag: The tag of a message, or the number of a collective. Otherwise it is None.
+        size: The bytes that are sent or being received, or else that the receive's buffer holds.
+            It is None if that is not known.
+        age: The seconds since it was started.
+        name: The handler's name, for a call or a handler.
+        mask: A receive's mask, if it has one.
+        waits_for: For a send, what holds it up.
+        unread_tags: For a receive, the tags of up to 16 of that peer's unread messages.
+    """
+
+    kind: str
+    peer: Any
+    tag: int | None
+    size: int | None
+    age: float
+    name: str | None = None
+    mask: int | None = None
+    waits_for: str | None = None
+    unread_tags: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class HandlerStatistics:
+    """One handler's counters, since it was registered.
+
+    Attributes:
+        calls: The number of calls that have ended, in whatever way.
+        errors: How many of those raised, or gave a result that could not be sent.
+        running: The number of calls that have started, and whose reply has not left yet.
+        waiting: The number of calls that have arrived, and have not started.
+        seconds: The total time of the calls that have ended, from start to result.
+        histogram: For each upper bound in seconds, how many of those calls took longer than the
+            bound before it and no longer than this one. The last bound is infinity.
+    """
+
+    calls: int
+    errors: int
+    running: int
+    waiting: int
+    seconds: float
+    histogram: dict[float, int] = field(hash=False)
+
+
+@dataclass(frozen=True)
 class WorkerStatistics:
     """What a worker holds at one moment.
 
@@ -76,6 +130,7 @@ class WorkerStatistics:
         unread_bytes: The bytes that are held for them.
         committed_bytes: The bytes that count towards `max_worker_unread_bytes`, which are the
             unread bytes and the credit that peers hold.
+        handlers: Each handler's counters, by its name. Comparing two records leaves them out.
     """
 
     transports: tuple[str, ...]
@@ -87,3 +142,4 @@ class WorkerStatistics:
     unread_messages: int
     unread_bytes: int
     committed_bytes: int
+    handlers: dict[str, HandlerStatistics] = field(default_factory=dict, compare=False)

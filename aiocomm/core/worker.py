@@ -24,7 +24,7 @@ from aiocomm.config import Options
 from aiocomm.core.connection import Connection
 from aiocomm.core.dialer import Dial
 from aiocomm.core.listener import Listener
-from aiocomm.core.records import WorkerStatistics
+from aiocomm.core.records import Pending, WorkerStatistics
 from aiocomm.core.regions import HANDLER_NAME, Region
 from aiocomm.core.worker_lifecycle import WorkerLifecycle
 from aiocomm.errors import ConfigError, EndpointClosedError, PeerFailedError, StateError
@@ -103,7 +103,7 @@ class Worker(WorkerLifecycle[Endpoint]):
         """Count what the worker holds at this moment.
 
         Returns:
-            A frozen record of its transports, endpoints, requests and unread messages.
+            A frozen record of its transports, endpoints, requests, unread messages and handlers.
         """
         engine = self._engine
         started = engine.loop is not None
@@ -122,7 +122,19 @@ class Worker(WorkerLifecycle[Endpoint]):
             unread_messages=engine.budget.unread_messages if started else 0,
             unread_bytes=engine.budget.unread_bytes if started else 0,
             committed_bytes=engine.budget.committed if started else 0,
+            handlers=self._survey.handlers(),
         )
+
+    def pending(self) -> list[Pending]:
+        """List what is under way on this worker's endpoints and communicators.
+
+        Returns:
+            A frozen record for each unfinished operation, the oldest first. Its `peer` is an
+            endpoint, also for a communicator's message.
+        """
+        if self._engine.loop is not None and not self._engine.is_on_thread():
+            return self._engine.call_on_thread(self.pending)
+        return self._survey.pending()
 
     async def listen(self, host: str = "127.0.0.1", port: int = 0) -> Address:
         """Take connections from peers.
@@ -376,6 +388,7 @@ class Worker(WorkerLifecycle[Endpoint]):
         self._address = Address(
             host, port, self.uid, {} if self._options.unified_mode else attributes
         )
+        self._survey.address = self._address.authority
         return self._address
 
     @critical

@@ -17,6 +17,9 @@ from aiocomm.core.configured_worker import ConfiguredWorker
 from aiocomm.core.connection import Connection
 from aiocomm.core.discard import Discards
 from aiocomm.core.handler_tasks import HandlerTasks
+from aiocomm.core.insight import reporting, tracing
+from aiocomm.core.insight.survey import Survey
+from aiocomm.core.insight.watchdog import Watchdog
 from aiocomm.core.listener import Listener
 from aiocomm.core.loop_end import end_with_loop
 from aiocomm.core.regions import HANDLER_NAME, Regions
@@ -51,6 +54,9 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
         self._engine.dispatcher.run_subscription = self._subscription_tasks.run
         self._engine.dispatcher.run_upload = self._upload_tasks.run
         self._listener: Listener[_EndpointT] | None = None
+        self._survey = Survey(self._engine, self._endpoints)
+        self._watchdog = Watchdog(self._engine, self._survey)
+        self._is_reported = True  # to `aiocomm status`
         self._is_closing = False
         self._closed = Event()
         # What is built on this worker, such as a communicator, registers its clean-up here.
@@ -138,6 +144,11 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
                     Handler(HANDLER_NAME, self._regions.serve, None, True)
                 )
             self._engine.start(self._options)
+            self._engine.uid = self._uid
+            self._watchdog.start()
+            if self._is_reported:
+                tracing.attach()
+                reporting.add(self._survey)
             running_workers.add(self)
             end_with_loop(self)
             in_forked_child(self, lambda worker: worker._engine.disown())
@@ -263,6 +274,8 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
     def _release(self) -> None:
         self._endpoints.clear()
         self._accept_queue.clear()
+        self._watchdog.stop()
+        reporting.discard(self._survey)
         self._engine.stop()
         self._regions.close()
         self._engine.dispatcher.clear()

@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from aiocomm.config import REPLACEMENT_VARIABLE
+from aiocomm.config import REPLACEMENT_VARIABLE, TRACE_VARIABLE
 from aiocomm.errors import ConfigError
 from aiocomm.launch.exits import RankExit
 from aiocomm.launch.output import LineCallback, LineReader
 from aiocomm.launch.process import RankProcess
+from aiocomm.launch.trace_log import TraceLog
 
 # The first rank to exit may only have lost another, which has yet to print its traceback.
 _SETTLE_SECONDS = 0.5
@@ -35,6 +37,7 @@ async def run_job(
     pass_fds: Callable[[int], Sequence[int]] = lambda rank: (),
     stop: asyncio.Future[int] | None = None,
     replaces: Callable[[RankExit], bool] | None = None,
+    traces: Sequence[TraceLog] = (),
 ) -> list[RankExit]:
     """Run `command`, or `command(rank)`, as every rank, and return their exits by rank.
 
@@ -44,7 +47,7 @@ async def run_job(
     true. Giving `stop` a signal number as its result ends the job with that signal.
 
     `replaces` is told of each exit while the job goes on. If it returns true, a new process takes
-    that rank's place, and its exit is returned instead.
+    that rank's place, and its exit is returned instead. `traces` has a log for each rank, or none.
 
     Cancelling this, or an exception in `on_line`, sends the ranks SIGTERM. However the job is
     ended, SIGKILL follows a second later, and no rank outlives this call.
@@ -63,10 +66,16 @@ async def run_job(
 
         def start(rank: int, marks: Mapping[str, str]) -> RankProcess:
             environment = _environment(rank, world_size, address, {**(env or {}), **marks})
-            return RankProcess(rank, commands[rank], environment, pass_fds(rank), on_line, waiters)
+            passed = list(pass_fds(rank))
+            if traces:
+                environment[TRACE_VARIABLE] = traces[rank].variable
+                passed.append(traces[rank].descriptor)
+            return RankProcess(rank, commands[rank], environment, passed, on_line, waiters)
 
         async def replace(rank: int) -> bool:
             old = ranks[rank]
+            if traces:
+                traces[rank].note_exit(old.ended_at or time.monotonic())
             if old.returncode.result():
                 await _read_last_lines([old])  # They may say why it failed.
             if stop.done() or replaces is None or not replaces(old.result()):
@@ -84,6 +93,8 @@ async def run_job(
             _signal_all(ranks, signal.SIGKILL)
             for process in ranks:
                 process.close()
+            for trace, process in zip(traces, ranks, strict=False):
+                trace.note_exit(process.ended_at or time.monotonic())
             await asyncio.gather(*(r.task for r in _readers(ranks)), return_exceptions=True)
 
 

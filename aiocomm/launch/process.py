@@ -33,7 +33,7 @@ class RankProcess:
     ) -> None:
         self._rank = rank
         self._stopped = False
-        self._ended_at: float | None = None
+        self.ended_at: float | None = None
         # This must stay on the loop's thread, as the child dies with the thread that starts it.
         # The rank gets a process group and not a session, since sched_yield does not yield to
         # processes of other sessions.
@@ -59,7 +59,7 @@ class RankProcess:
 
     def mark_stopped(self) -> None:
         """Record that the launcher is the cause of its end, unless it has ended already."""
-        self._stopped |= self._ended_at is None
+        self._stopped |= self.ended_at is None
 
     def send_signal(self, signum: int) -> None:
         """Signal the rank and whatever it has started."""
@@ -67,9 +67,9 @@ class RankProcess:
             os.killpg(self._process.pid, signum)
 
     def result(self) -> RankExit:
-        assert self._ended_at is not None
+        assert self.ended_at is not None
         return RankExit(
-            self._rank, self.returncode.result(), self._stopped, self._ended_at, self.stderr.tail()
+            self._rank, self.returncode.result(), self._stopped, self.ended_at, self.stderr.tail()
         )
 
     def close(self) -> None:
@@ -82,6 +82,6 @@ class RankProcess:
     def _wait(self) -> int:
         # The process is not reaped, so it keeps its id and a later killpg cannot hit another one.
         info = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
-        self._ended_at = time.monotonic()
+        self.ended_at = time.monotonic()
         assert info is not None
         return info.si_status if info.si_code == os.CLD_EXITED else -info.si_status

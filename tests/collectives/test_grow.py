@@ -51,13 +51,16 @@ async def test_members_keep_their_ranks_and_newcomers_follow(placement, size, co
 
 
 async def test_a_newcomer_shares_memory_with_the_members():
-    async with world(2) as comms, knocking(comms[0].invitation) as [task]:
-        async with closing(await results(comm.grow(1) for comm in comms)) as grown:
-            everyone = [*grown, await task]
-            sums = await results(comm.allreduce(np.ones(1 << 18)) for comm in everyone)
-            assert all((total == 3).all() for total in sums)
-            assert everyone[2].endpoint(0).transport == "shm"
-            assert [comm.local_rank for comm in everyone] == [0, 1, 2]
+    async with (
+        world(2) as comms,
+        knocking(comms[0].invitation) as [task],
+        closing(await results(comm.grow(1) for comm in comms)) as grown,
+    ):
+        everyone = [*grown, await task]
+        sums = await results(comm.allreduce(np.ones(1 << 18)) for comm in everyone)
+        assert all((total == 3).all() for total in sums)
+        assert everyone[2].endpoint(0).transport == "shm"
+        assert [comm.local_rank for comm in everyone] == [0, 1, 2]
 
 
 @every_placement
@@ -167,13 +170,16 @@ async def test_each_part_of_a_split_admits_only_its_own_newcomers():
 
 
 async def test_two_groups_that_want_one_newcomer_do_not_both_get_it():
-    async with world(2) as comms, knocking(comms[0].invitation) as [first]:
-        async with closing(await results(comm.grow(1) for comm in comms)) as grown:
-            grown = [*grown, await first]
-            async with knocking(comms[0].invitation, 1, comms) as [task]:
-                found = await results(comm.grow() for comm in [*comms, *grown])
-                async with closing([comm for comm in found if comm is not None]) as winners:
-                    await check_world([*winners, await task], len(winners))
+    async with (
+        world(2) as comms,
+        knocking(comms[0].invitation) as [first],
+        closing(await results(comm.grow(1) for comm in comms)) as grown,
+    ):
+        grown = [*grown, await first]
+        async with knocking(comms[0].invitation, 1, comms) as [task]:
+            found = await results(comm.grow() for comm in [*comms, *grown])
+            async with closing([comm for comm in found if comm is not None]) as winners:
+                await check_world([*winners, await task], len(winners))
 
 
 @pytest.mark.parametrize("address", [None, "reserved"])

@@ -1,13 +1,22 @@
+cdef enum:
+    TIME_BUCKETS = 23
+
+
 @cython.final
 cdef class Handler:
     cdef readonly str name
     cdef object function
     cdef object context  # the context variables at registration
-    cdef Py_ssize_t limit, running
+    cdef Py_ssize_t limit
+    cdef readonly Py_ssize_t running
+    cdef readonly uint64_t errors, nanoseconds
+    cdef uint64_t times[TIME_BUCKETS]
     # Remote memory's own. A caller's next call waits until this one's reply has left.
-    cdef bint is_serial
+    cdef readonly bint is_serial
     cdef Queue ready  # the call queues whose first call may start
 
+    cdef inline void count_call(self, uint64_t nanoseconds) noexcept
+    cdef inline void count_error(self) noexcept
     cdef int start_calls(self) except -1
 
 
@@ -24,7 +33,7 @@ cdef class CallQueue(Entry):
 @cython.final
 cdef class Dispatcher:
     cdef Scheduler scheduler
-    cdef dict handlers  # by the code of their name
+    cdef readonly dict handlers  # by the code of their name
     cdef Handler unknown
     cdef bint is_closing
     cdef dict topics  # by name
@@ -57,7 +66,7 @@ cdef class Invocation(Operation):
     cdef Inlet upload
     cdef Outlet results
     cdef Operation send
-    cdef bint is_unwanted, has_run, sends_result
+    cdef bint is_unwanted, has_run, is_running, sends_result
 
     cdef int start(self) except -1
     cdef int invoke(self, Receive receive) except -1

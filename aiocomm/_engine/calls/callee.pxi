@@ -6,6 +6,20 @@ current_caller = contextvars.ContextVar("aiocomm.caller")
 cdef list CANCELLED_REPLY = ["CancelledError", "the handler was cancelled", ""]
 cdef list MALFORMED_REPLY = ["ProtocolError", "the call is malformed", ""]
 
+# The upper bounds of the histogram of a handler's times: 10 us, 25 us, 50 us and so on up to 100 s.
+cdef uint64_t time_bounds[TIME_BUCKETS]
+
+
+cdef void set_time_bounds() noexcept:
+    cdef int index
+    time_bounds[0], time_bounds[1] = 10 * MICROSECOND, 25 * MICROSECOND
+    time_bounds[2], time_bounds[TIME_BUCKETS - 1] = 50 * MICROSECOND, UINT64_MAX
+    for index in range(3, TIME_BUCKETS - 1):
+        time_bounds[index] = 10 * time_bounds[index - 3]
+
+
+set_time_bounds()
+
 
 @cython.final
 cdef class Handler:
@@ -16,6 +30,20 @@ cdef class Handler:
         self.limit = PY_SSIZE_T_MAX if limit is None else min(limit, PY_SSIZE_T_MAX)
         self.is_serial = is_serial
         self.ready = Queue.__new__(Queue)
+
+    cdef inline void count_call(self, uint64_t nanoseconds) noexcept:
+        cdef int bucket = 0
+        while nanoseconds > time_bounds[bucket]:
+            bucket += 1
+        self.times[bucket] += 1
+        self.nanoseconds += nanoseconds
+
+    cdef inline void count_error(self) noexcept:
+        self.errors += 1
+
+    def histogram(self):
+        bounds = [time_bounds[index] / 1e9 for index in range(TIME_BUCKETS - 1)] + [math.inf]
+        return {bound: self.times[index] for index, bound in enumerate(bounds)}
 
     cdef int start_calls(self) except -1:
         cdef CallQueue calls
@@ -215,6 +243,10 @@ cdef class Invocation(Operation):
 
     cdef int run_handler(self, list call) except -1:
         cdef Handler handler = self.calls.handler
+        self.is_running = True
+        self.note_start()
+        if trace_spans != NULL and not handler.is_serial:
+            self.trace(SPAN_HANDLER, handler.name, self.peer.uid(), self.tag, 0)
         context = PyContext_Copy(handler.context)
         PyContext_Enter(context)
         try:
@@ -308,6 +340,9 @@ cdef class Invocation(Operation):
 
     cdef int reply_with_error(self, error, bint with_traceback) except -1:
         cdef Py_ssize_t room = min(self.callee.sender.max_message_bytes, <uint64_t>MiB) // 16
+        if self.started:
+            self.calls.handler.count_error()
+            self.end_trace(FAILED)
         if self.is_unwanted or not self.callee.can_reply():
             log.warning(
                 "the handler %r raised, and %s no longer waits to hear of it",
@@ -320,6 +355,10 @@ cdef class Invocation(Operation):
 
     cdef int reply(self, list answer) except -1:
         """`[result]`, an exception's `[type, text, traceback]`, or None for a refusal."""
+        if self.is_running:
+            self.is_running = False
+            self.calls.handler.count_call(self.scheduler.recent_time() - self.started)
+            self.end_trace(CANCELLED if answer is CANCELLED_REPLY else FINISHED)
         if self.results is not None or self.upload is not None:
             self.close_streams()
         if not self.callee.can_reply():

@@ -24,6 +24,8 @@ cdef class Call(Operation):
         if reply.state == PENDING:
             return 0
         self.reply = None
+        if self.span:  # The call may have been made before the handshake.
+            set_span_peer(self.span, self.peer.uid())
         if self.send is not None and self.send.state == PENDING:  # the connection is ending
             if self.abandoned:
                 self.send.set_abandoned(True)
@@ -123,10 +125,14 @@ cdef class Caller:
         call.handler_name = name
         self.last_call += 1
         call.tag = <uint64_t>code << 32 | self.last_call
+        if trace_spans != NULL and not is_internal:
+            call.trace(SPAN_CALL, name, call.peer.uid(), call.tag, 0)
         try:
             call.send = operation_behind(self.sender.send(CONTEXT_CALLS, message, call.tag, LOCAL))
-        except TypeError as error:
-            locate_in_call(error)
+        except BaseException as error:
+            call.end_trace(FAILED)
+            if isinstance(error, TypeError):
+                locate_in_call(error)
             raise
         enter_section()
         try:

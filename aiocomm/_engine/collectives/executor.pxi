@@ -35,6 +35,16 @@ cdef class Run(Operation):
     cdef str name(self):
         return COLLECTIVES[self.signature.kind]
 
+    cdef uint64_t byte_count(self) noexcept:
+        cdef uint64_t total = 0
+        if self.arithmetic is not None and self.signature.kind != KIND_GROW:
+            return self.arithmetic.source.nbytes
+        if self.plan is not None and self.plan.payloads is not None:
+            for payload in self.plan.payloads:
+                if payload is not None:
+                    total += (<CollectivePayload>payload).contents.nbytes
+        return total
+
     cdef Pollable source(self):
         return self.executor.messages.awaited or self.executor.segment
 

@@ -88,6 +88,8 @@ cdef Request start_halves(Group group, data, dest, source, tag, out):
         request = new_request(group.engine, both)
     if receive is not None:
         poll_for(receive)
+        if receive.state == PENDING:
+            receive.note_start()
     return request
 
 

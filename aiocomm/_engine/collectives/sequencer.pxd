@@ -13,7 +13,8 @@ cdef class Sequencer:
     cdef public uint64_t revoked_from
     cdef Operation running
     cdef bint advancing
-    cdef uint64_t started, timeout
+    cdef readonly uint64_t started  # when the one that is running began
+    cdef uint64_t timeout
     cdef object timer
     cdef object on_idle
     cdef public object next_staging  # for the collective that is about to start

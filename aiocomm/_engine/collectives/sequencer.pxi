@@ -38,6 +38,7 @@ cdef class Sequencer:
 
     cdef Request enqueue(self, Operation operation):
         operation.set_order(self.next_number)
+        operation.note_start()
         self.next_number += 1
         if self.next_staging is not None:
             self.stagings[operation.order], self.next_staging = self.next_staging, None
@@ -45,6 +46,7 @@ cdef class Sequencer:
         enter_section()
         try:
             self.collectives.append(operation)
+            self.scheduler.note_possible_delay()
             if operation.order >= self.revoked_from:
                 self.fail_revoked()
             else:
@@ -60,10 +62,14 @@ cdef class Sequencer:
         try:
             while self.running is None and self.collectives.first is not None:
                 self.running = <Operation>self.collectives.first
-                if self.timeout != UINT64_MAX:
-                    self.started = self.scheduler.recent_time()
-                    if self.timer is None:
-                        self.start_timer(self.timeout)
+                self.started = self.scheduler.clock.now  # The callers have just read the clock.
+                if self.timeout != UINT64_MAX and self.timer is None:
+                    self.start_timer(self.timeout)
+                if trace_spans != NULL:
+                    self.running.trace(
+                        SPAN_COLLECTIVE, self.running.name(), 0, self.running.order,
+                        self.running.byte_count(),
+                    )
                 if self.stagings and self.running.order in self.stagings:
                     filled = self.stagings[self.running.order].filled()
                     filling = asyncio.wrap_future(filled, loop=self.scheduler.loop)
@@ -100,11 +106,20 @@ cdef class Sequencer:
         if operation is self.running:
             self.running = None
         if self.collectives.first is not None:
+            self.scheduler.recent_time()
             return self.advance()
         idle = self.on_idle
         if idle is not None and not idle.done() and self.scheduler.can_wake(idle):
             idle.set_result(None)
         return 0
+
+    def survey(self):
+        """Each unfinished collective's name, number, size and time of call. Any thread may ask."""
+        cdef Operation operation
+        return [
+            (operation.name(), operation.order, operation.byte_count(), operation.started)
+            for operation in self.collectives.entries()
+        ]
 
     def idle(self):
         """A future that is done once no collective is under way."""

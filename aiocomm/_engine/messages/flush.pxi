@@ -89,6 +89,7 @@ cdef class Flushes:
             return None
         cdef Flush flush = Flush.__new__(Flush)
         flush.scheduler = self.outflow.peer.scheduler
+        flush.note_start()
         flush.flushes = self
         flush.confirms = confirms
         if confirms and self.lost_error is not None:

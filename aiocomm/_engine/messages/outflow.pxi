@@ -45,11 +45,13 @@ cdef class Outflow:
     cdef inline bint fits_one_frame(self, uint64_t size, Layout* layout) noexcept:
         """Whether a message that is ready and wants no acknowledgement can do without an envelope.
 
-        Only an envelope has room for a dtype's fingerprint, or a number to pair attachments by.
+        Only an envelope has room for a dtype's fingerprint, or a number to pair attachments or
+        the two ends of a traced message by.
         """
         return (
             size <= self.peer.link.segment_size and charge_for(size) <= self.credit
             and layout.format != FORMAT_DESCRIBED and not layout.flags & FLAG_ATTACHED
+            and (size < LEAST_TRACED_MESSAGE or trace_spans == NULL)
         )
 
     cdef inline int put_one_frame(self, uint32_t context, uint64_t tag, Layout* layout,

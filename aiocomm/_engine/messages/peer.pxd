@@ -24,6 +24,7 @@ cdef class PeerLink:
     cdef inline void refuse_operations(self, error) noexcept
     cdef inline void close_here(self, error) noexcept
     cdef inline void stop_control_frames(self) noexcept
+    cdef uint64_t uid(self) except? 0
     cdef object protocol_error(self, str what)
     cdef inline Control new_control(self, uint8_t kind, uint32_t number, uint64_t value)
     cdef int send_control(self, uint8_t kind, uint32_t number, uint64_t value) except -1

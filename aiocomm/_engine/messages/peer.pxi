@@ -38,6 +38,10 @@ cdef class PeerLink:
     cdef inline void stop_control_frames(self) noexcept:
         self.said_goodbye = True
 
+    cdef uint64_t uid(self) except? 0:
+        """That of the peer's worker, or 0 before the handshake."""
+        return 0 if self.endpoint is None else self.endpoint.peer.uid
+
     cdef object protocol_error(self, str what):
         return ProtocolError(f"{self.name} broke the protocol by sending {what}")
 

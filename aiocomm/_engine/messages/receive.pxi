@@ -89,6 +89,10 @@ cdef class Receive(Recipient):
             mailbox_of(message).remove(message)
         message.pair(self, direct)
         self.copied = 0
+        if trace_spans != NULL and message.number and message.size() >= LEAST_TRACED_MESSAGE:
+            if is_users_context(self.mailbox.context.number):
+                peer = message.inflow.peer.uid()
+                self.trace(SPAN_RECEIVE, "recv", peer, message.number, message.size())
         if message.layout.flags & (FLAG_DEFERRED | FLAG_ACK_MATCH):
             message.on_match()
         if message.number and not message.is_whole():
@@ -260,6 +264,7 @@ cdef inline Receive new_receive(Mailbox mailbox, Style style):
         mailbox.set_spare_receive(None)
         receive.state = PENDING
         receive.abandoned = False
+        receive.forget_start()
     else:
         receive = Receive.__new__(Receive)
         receive.scheduler = mailbox.context.scheduler
@@ -322,6 +327,8 @@ cdef Request start_receive(Mailbox mailbox, Style style, buffer, tag, mask):
             poll_for(receive)
         elif receive.state == PENDING and mailbox.inflow is not None:
             scheduler.activate(mailbox.inflow.peer.link)
+        if receive.state == PENDING:
+            receive.note_start()
         return request
     finally:
         leave_section()

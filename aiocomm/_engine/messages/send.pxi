@@ -107,6 +107,9 @@ cdef class Send(Transfer):
             return NO_RESOURCE
         self.number = header.number
         outflow.expect_answer(self.number, self)
+        if trace_spans != NULL and self.size >= LEAST_TRACED_MESSAGE:
+            if is_users_context(self.context):
+                self.trace(SPAN_SEND, "send", outflow.peer.uid(), self.number, self.size)
         self.scheduler.spend(EFFORT_OF_FRAME)
         if is_deferred:
             self.stage = DEFERRED

@@ -89,6 +89,8 @@ cdef class Sender(Outflow):
         if payload is None:
             payload = encode(owner, owner, &span, &layout, 0)
         cdef Send send = new_send(self, context, tag, payload, ack)
+        send.note_start()
+        self.peer.scheduler.note_possible_delay()
         if size // 2 < self.expected_in_return:
             send.allow_pickup(RECEIVES_AS_MUCH)
         else:

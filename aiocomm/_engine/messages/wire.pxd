@@ -40,6 +40,8 @@ cdef enum:
     CONTEXT_CALLS = 1
     CONTEXT_REPLIES = 2
     CONTEXT_ITEMS = 3  # of streams, whose number is the lower half of the tag
+    FIRST_GROUP_CONTEXT = 4
+    CONTEXTS_PER_GROUP = 3  # of which the first is for the user's messages
 
 cdef enum:
     INITIAL_MESSAGE_CREDIT = 16
@@ -54,3 +56,10 @@ cdef inline uint64_t charge_for(uint64_t size) noexcept:
 
 cdef inline Header make_header(uint8_t kind, uint32_t number, uint64_t tag) noexcept:
     return Header(kind=kind, flags=0, format=0, length=0, context=0, number=number, tag=tag)
+
+
+cdef inline bint is_users_context(uint32_t context) noexcept:
+    """Whether its messages stand for something that the user has sent, one for one."""
+    if context < FIRST_GROUP_CONTEXT:
+        return context != CONTEXT_ITEMS
+    return (context - FIRST_GROUP_CONTEXT) % CONTEXTS_PER_GROUP == 0

@@ -2,7 +2,8 @@ cdef class LoopBinding:
     cdef readonly object loop, options
     cdef readonly bint forked, has_left_loop
     cdef readonly int codec
-    cdef unsigned long thread
+    cdef readonly unsigned long thread
+    cdef public uint64_t uid  # the worker's
 
     cdef int bind(self, options) except -1
     cdef inline bint on_thread(self) noexcept

@@ -22,6 +22,31 @@ cdef class Operation(Runnable):
     cdef inline void set_abandoned(self, bint abandoned) noexcept:
         self.abandoned = abandoned
 
+    cdef inline void note_start(self) noexcept:
+        self.started = self.scheduler.recent_time()
+
+    cdef inline void forget_start(self) noexcept:
+        self.started = 0
+
+    cdef int trace(self, SpanKind kind, str name, uint64_t peer, uint64_t number,
+                   uint64_t size) except -1:
+        """Open its span, which lasts until it is settled. The process must be traced."""
+        self.end_trace(CANCELLED)
+        cdef uint64_t start = self.started if kind == SPAN_SEND or kind == SPAN_RECEIVE else 0
+        self.span = open_span(
+            kind, name, start or aio_now(), self.scheduler.uid, peer, number, size
+        )
+        return 0
+
+    cdef inline void end_trace(self, State state) noexcept:
+        if self.span:
+            close_span(self.span, state)
+            self.span = 0
+
+    cdef uint64_t byte_count(self) noexcept:
+        """How much data this side puts into a collective."""
+        return 0
+
     cdef inline int finish(self, result) except -1:
         return self.settle(FINISHED, result)
 
@@ -33,6 +58,7 @@ cdef class Operation(Runnable):
             return 0
         self.state = state
         self.outcome = outcome
+        self.end_trace(state)
         if state == FAILED and self.abandoned:
             self.report_failure()
         if self.waiter is not None:

@@ -47,6 +47,7 @@ cdef class Scheduler(LoopBinding):
     cdef readonly Py_ssize_t unnoticed_requests  # nobody has awaited or released these
     cdef object spare_request
     cdef uint64_t next_order
+    cdef public object on_possible_delay  # it is called once, and must then be set again
 
     cdef list active
     cdef object runnable
@@ -77,6 +78,7 @@ cdef class Scheduler(LoopBinding):
     cdef void close(self) noexcept
     cdef inline uint64_t take_order(self) noexcept
     cdef inline void count_unnoticed(self, Py_ssize_t change) noexcept
+    cdef inline int note_possible_delay(self) except -1
     cdef inline void set_spare_request(self, request) noexcept
 
     @cython.final

@@ -143,6 +143,13 @@ cdef class Scheduler(LoopBinding):
     cdef inline void count_unnoticed(self, Py_ssize_t change) noexcept:
         self.unnoticed_requests += change
 
+    cdef inline int note_possible_delay(self) except -1:
+        """An operation has started that deserves a warning if it takes too long."""
+        if self.on_possible_delay is not None:
+            callback, self.on_possible_delay = self.on_possible_delay, None
+            callback()
+        return 0
+
     cdef inline void set_spare_request(self, request) noexcept:
         self.spare_request = request
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from aiocomm._fast import Group, critical
+from aiocomm.collectives.changes import Changes
 from aiocomm.collectives.ranks import list_ranks
 from aiocomm.collectives.recovery.control import ControlMessages
 from aiocomm.collectives.recovery.revocation import Revocation
@@ -43,6 +44,7 @@ class Timeouts:
         self._revoke = revoke
         self._roll_call: _RollCall | None = None
         self._own_timers: dict[int, asyncio.TimerHandle] = {}
+        self._inquiries: dict[Changes, tuple[int, dict[int, bool]]] = {}
 
     def has_expired(self, number: int) -> bool:
         """Whether this rank is holding a roll call for collective `number`."""
@@ -74,7 +76,23 @@ class Timeouts:
     def on_question(self, sender: int, number: int) -> None:
         self._control.send([sender], "entered", number, self._group.next_number > number)
 
+    async def absent_from(self, number: int, ranks: list[int], seconds: float) -> list[int]:
+        """Return those of `ranks` that do not say in time that they have entered `number`."""
+        answers: dict[int, bool] = {}
+        changes = Changes()
+        self._inquiries[changes] = number, answers
+        try:
+            self._control.send(ranks, "entered?", number)
+            await changes.until(lambda: all(rank in answers for rank in ranks), seconds)
+        finally:
+            del self._inquiries[changes]
+        return [rank for rank in ranks if not answers.get(rank)]
+
     def on_answer(self, sender: int, number: int, has_entered: bool) -> None:
+        for changes, (asked_about, answers) in self._inquiries.items():
+            if asked_about == number:
+                answers[sender] = has_entered
+                changes.notify()
         call = self._roll_call
         if call is not None and call.number == number:
             call.answers[sender] = has_entered

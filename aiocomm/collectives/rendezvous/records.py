@@ -34,14 +34,15 @@ class AddressRecord(NamedTuple):
     version: int = COLLECTIVES_VERSION
     key: bytes = b""
     """Rank 0's is the secret in the job's invitations."""
+    pid: int = 0
 
 
 def read_record(record: Any) -> AddressRecord:
     match record:
-        case [str(address), str(where), bool(shares_memory), int(first), int(version), bytes(key)]:
+        case [str(address), str(), bool(), int(), int(), bytes(), int()]:
             with contextlib.suppress(ConfigError):
                 Address.parse(address)
-                return AddressRecord(address, where, shares_memory, first, version, key)
+                return AddressRecord(*record)
     raise ProtocolError("a rank sent an address record that cannot be read")
 
 

@@ -23,7 +23,9 @@ def new_worker(
     options.update(
         {"shared_memory": False, "spin": 0, "capabilities": "all", "max_message_bytes": "1GiB"}
     )
-    return Worker(**options)
+    worker = Worker(**options)
+    worker._is_reported = False
+    return worker
 
 
 async def serve(
