@@ -1206,6 +1206,7 @@ current_caller: contextvars.ContextVar[Any]
 
 @final
 class Handler:
+    name: str
     running: int
     errors: int
     nanoseconds: int

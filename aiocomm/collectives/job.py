@@ -16,7 +16,7 @@ from typing import Protocol
 
 from aiocomm._fast import Context, critical, retire_context
 from aiocomm.address import Address
-from aiocomm.collectives.growth.door import Door
+from aiocomm.collectives.entrance.door import Door
 from aiocomm.collectives.ranks import is_newcomer, name_member
 from aiocomm.collectives.recovery.beacons import Beacons
 from aiocomm.collectives.recovery.lifelines import Lifelines

@@ -15,7 +15,6 @@ from typing import Any
 
 from aiocomm._fast import Traffic
 from aiocomm.collectives.contexts import Contexts
-from aiocomm.collectives.growth.verdict import Verdict
 from aiocomm.collectives.job import Job
 from aiocomm.collectives.peers import Peers
 from aiocomm.collectives.ranks import name_member
@@ -23,6 +22,7 @@ from aiocomm.collectives.recovery.agreement import Agreement
 from aiocomm.collectives.recovery.revocation import Revocation
 from aiocomm.collectives.signature import SIGNATURE_BYTES
 from aiocomm.collectives.supervisor import Supervisor
+from aiocomm.collectives.verdict import Verdict
 from aiocomm.errors import peer_failure
 
 log = logging.getLogger("aiocomm.communicator")

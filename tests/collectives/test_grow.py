@@ -16,7 +16,7 @@ from aiocomm import (
     PeerFailedError,
     StateError,
 )
-from aiocomm.collectives.growth import door
+from aiocomm.collectives.entrance import door
 from aiocomm.collectives.growth.invitation import Invitation
 from tests.collectives.newcomers import check_world, knocking, naming, visitors
 from tests.collectives.worlds import (

@@ -199,7 +199,7 @@ cdef class PlanExecutor:
         return self.group.enqueue(run)
 
     cdef inline Request start_grow(self, bint flag, make_sequel):
-        """Give None, unless any rank has set `flag`. Then run `make_sequel(None)` for the result."""
+        """Give None if no rank has set `flag`, and else the result of `make_sequel(None)`."""
         if self.flag is None:
             self.flag = Arithmetic(np.zeros(1, np.uint8), "max")
             self.flag.aim(self.flag.array, self.flag.array)

@@ -29,7 +29,8 @@ def of_threads() -> dict[int, list[Place]]:
 
 def of_task(task: asyncio.Task[Any]) -> list[Place]:
     """Follow what a suspended task awaits. `Task.get_stack` gives only the outermost frame."""
-    places, awaited = [], task.get_coro()
+    places = []
+    awaited: Any = task.get_coro()
     while frame := getattr(awaited, "cr_frame", None):
         places.append(_place(frame, frame.f_lineno))
         awaited = getattr(awaited, "cr_await", None)

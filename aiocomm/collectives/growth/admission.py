@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from aiocomm.collectives.contexts import Contexts
-from aiocomm.collectives.growth.door import ANSWER_SECONDS
+from aiocomm.collectives.entrance.door import ANSWER_SECONDS
 from aiocomm.collectives.lifecycle import CommunicatorLifecycle
 from aiocomm.collectives.parts import share
 from aiocomm.collectives.rendezvous.records import read_record

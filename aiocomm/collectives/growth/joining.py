@@ -11,8 +11,8 @@ from aiocomm._fast import Request, Traffic
 from aiocomm._text import quote_reason
 from aiocomm.address import Address
 from aiocomm.collectives.contexts import Contexts
-from aiocomm.collectives.growth.door import OTHER_RELEASE, OTHER_REPRODUCIBLE
-from aiocomm.collectives.growth.line import Line
+from aiocomm.collectives.entrance.door import OTHER_RELEASE, OTHER_REPRODUCIBLE
+from aiocomm.collectives.entrance.line import Line
 from aiocomm.collectives.lifecycle import CommunicatorLifecycle
 from aiocomm.collectives.recovery.agreement import PROOF_SECONDS
 from aiocomm.collectives.rendezvous.client import listen_facing, resolve_wildcard

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiocomm.collectives.changes import Changes
-from aiocomm.collectives.growth.line import Line
+from aiocomm.collectives.entrance.line import Line
 from aiocomm.collectives.ranks import is_newcomer
 from aiocomm.collectives.rendezvous.records import COLLECTIVES_VERSION, AddressRecord, read_record
 from aiocomm.core.handshake import Challenge
