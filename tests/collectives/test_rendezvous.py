@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 
 import pytest
@@ -172,12 +171,12 @@ async def test_the_secret_is_never_shown(caplog):
 
 async def test_init_without_a_launcher_is_a_world_of_one(environment):
     environment(SLURM_PROCID=0, SLURM_NTASKS=8)  # a batch script, not a step
-    descriptors = len(os.listdir("/proc/self/fd"))
     async with aiocomm.init(reproducible=True) as comm:
         assert (comm.rank, comm.world_size, comm.local_rank) == (0, 1, 0)
         assert comm.worker.get_option("reproducible")
         assert await comm.allreduce(2) == 2
-        assert len(os.listdir("/proc/self/fd")) == descriptors
+        with pytest.raises(StateError, match="no address"):
+            comm.worker.address  # noqa: B018 (it has nobody to listen for)
 
 
 @pytest.mark.parametrize("step", [-5, -6, 0xFFFFFFFA])
