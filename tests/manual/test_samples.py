@@ -54,7 +54,7 @@ def free_port():
 
 
 def run_together(commands, folder):
-    """The lines that the commands print. Each must succeed and print nothing to stderr."""
+    """The lines that the commands print. Each must succeed. Stderr counts too."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
         processes = []
@@ -64,8 +64,8 @@ def run_together(commands, folder):
         printed = []
         for process in reversed(processes):  # A server ends only if its client has worked.
             output, errors = process.communicate(timeout=100)
-            assert (process.returncode, errors) == (0, "")
-            printed += output.splitlines()
+            assert process.returncode == 0, errors
+            printed += (errors + output).splitlines()
         return printed
 
 
