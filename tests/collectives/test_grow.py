@@ -169,7 +169,8 @@ async def test_each_part_of_a_split_admits_only_its_own_newcomers():
             await check_grows(odd, tasks)
 
 
-async def test_two_groups_that_want_one_newcomer_do_not_both_get_it():
+@pytest.mark.parametrize("head_start", range(0, 40, 4))
+async def test_two_groups_that_want_one_newcomer_do_not_both_get_it(head_start):
     async with (
         world(2) as comms,
         knocking(comms[0].invitation) as [first],
@@ -177,7 +178,9 @@ async def test_two_groups_that_want_one_newcomer_do_not_both_get_it():
     ):
         grown = [*grown, await first]
         async with knocking(comms[0].invitation, 1, comms) as [task]:
-            found = await results(comm.grow() for comm in [*comms, *grown])
+            growing = [comm.grow() for comm in grown]
+            await turns(head_start)
+            found = await results([*growing, *(comm.grow() for comm in comms)])
             async with closing([comm for comm in found if comm is not None]) as winners:
                 await check_world([*winners, await task], len(winners))
 

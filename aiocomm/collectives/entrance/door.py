@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import hmac
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,7 @@ class Door:
         self._worker = worker
         self._open_keys = open_keys
         self._visitors: dict[int, _Visitor] = {}
+        self._reserved: set[int] = set()
         self._connections_seen = 0
 
     def on_knock(self, knock: list[Any], challenge: Challenge) -> Callable[[HandshakeLink], None]:
@@ -84,7 +86,25 @@ class Door:
     def waiting(self, key: bytes) -> list[int]:
         """Return the newcomers that could be admitted now, in the order in which they came."""
         visitors = self._visitors.items()
-        return [member for member, each in visitors if each.key == key and not each.owes_answer]
+        return [
+            member
+            for member, each in visitors
+            if each.key == key and not (each.owes_answer or member in self._reserved)
+        ]
+
+    @contextlib.contextmanager
+    def reserving(self, members: Iterable[int]) -> Iterator[list[int]]:
+        """Give those of `members` that no other `grow` of this process is admitting.
+
+        A newcomer could not tell two of them apart on one line, and would mix up their messages.
+        """
+        free = [member for member in members if member not in self._reserved]
+        self._reserved.update(free)
+        try:
+            yield free
+        finally:
+            self._reserved.difference_update(free)
+            self.changes.notify()
 
     async def ask(self, members: Iterable[int], everyone: list[int]) -> dict[int, AddressRecord]:
         """Have `members` get ready for messages from `everyone`. Return those that have done so."""

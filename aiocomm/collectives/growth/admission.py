@@ -91,8 +91,12 @@ class Admission(Generic[_C]):
         membership.wake_neighbours(*mark)
 
     async def _attempt(self, sponsors: Mapping[int, int]) -> _C | None:
+        own = [member for member, sponsor in sponsors.items() if sponsor == self._parent._rank]
+        with self._door.reserving(own) as free:
+            return await self._admit(sponsors, free)
+
+    async def _admit(self, sponsors: Mapping[int, int], own: list[int]) -> _C | None:
         parent, door = self._parent, self._door
-        own = [member for member, sponsor in sponsors.items() if sponsor == parent._rank]
         candidates = [*parent._members, *sponsors]
         with Contexts.open(self._job, candidates) as contexts:
             ready = await door.ask(own, candidates)
