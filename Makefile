@@ -50,6 +50,8 @@ INTERRUPTED_TESTS := $(addprefix tests/,engine/test_cancellation.py engine/test_
 	streams/test_uploads.py pools/test_client.py pools/test_pool.py)
 # It is plain Python, in which a sanitizer would take many minutes to find nothing.
 NO_SIMULATION := --ignore tests/collectives/test_simulated.py
+# For the stages that repeat tests with another build. Follow it with "=" and a loop.
+BRIEFLY := -m "not exhaustive" --one-loop
 EXTRAS := --extra dask --extra torch --extra xgboost
 # Only the xgboost wheel has the federated client. Its dependencies would bring NCCL, which is huge.
 XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
@@ -90,7 +92,7 @@ test-exhaustive: $(TOOLS) $(MPIS) $(VENV)/cpython-tests/.tried
 	$(BIN)/pytest $(PYTEST_FLAGS) -m exhaustive $(ARGS)
 
 test-newest: $(NEWEST)/.installed
-	.ci/test-in $(NEWEST) $(PYTEST_FLAGS) -m "not exhaustive" $(or $(ARGS),$(NEWEST_TESTS))
+	.ci/test-in $(NEWEST) $(PYTEST_FLAGS) $(BRIEFLY)=asyncio $(or $(ARGS),$(NEWEST_TESTS))
 
 test-lowest: $(LOWEST)/.installed
 	.ci/test-in $(LOWEST) $(PYTEST_FLAGS) $(or $(ARGS),$(LOWEST_TESTS))
@@ -129,7 +131,8 @@ check-install: $(TOOLS)
 
 sanitize: $(TOOLS)
 	$(BIN)/pytest -q tests/abuse/lock_free/check.py
-	$(INSTRUMENTED) -m pytest $(PYTEST_FLAGS) $(NO_SIMULATION) $(or $(ARGS),$(ENGINE_TESTS))
+	$(INSTRUMENTED) -m pytest $(PYTEST_FLAGS) $(NO_SIMULATION) $(BRIEFLY)=uvloop \
+		$(or $(ARGS),$(ENGINE_TESTS))
 
 fuzz: $(TOOLS)
 	$(BIN)/python -m tests.abuse.fuzz $(ARGS)

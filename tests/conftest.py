@@ -26,6 +26,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="force a collection and a signal at every point inside the engine",
     )
+    parser.addoption(
+        "--one-loop",
+        choices=["asyncio", "uvloop"],
+        help="of the tests that run on both loops, keep only the case for this one",
+    )
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -35,11 +40,24 @@ def pytest_xdist_auto_num_workers():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         sample = item.get_closest_marker("sampled")
         if sample and not any(part in item.callspec.id for part in sample.args):
             item.add_marker("exhaustive")
+    if loop := config.getoption("one_loop"):
+        keep_one_loop(items, loop)
+
+
+def keep_one_loop(items, loop):
+    other = "uvloop" if loop == "asyncio" else "asyncio"
+    kept = {item.nodeid for item in items if not item.get_closest_marker("exhaustive")}
+    items[:] = [
+        item
+        for item in items
+        if f"[{other}" not in item.nodeid
+        or item.nodeid.replace(f"[{other}", f"[{loop}") not in kept
+    ]
 
 
 @pytest.fixture(autouse=True, scope="module")
