@@ -61,6 +61,7 @@ async def echoing(comm: Communicator, send: Send, receive: Receive) -> AsyncIter
         yield ask
         for server in servers:
             server.cancel()
+    await comm.barrier()  # Or the client could close while the server still receives.
 
 
 @contextlib.asynccontextmanager

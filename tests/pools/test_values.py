@@ -39,7 +39,9 @@ async def test_arrays_keep_their_dtype_order_and_class_and_arrive_writable():
         for array in ARRAYS:
             for copy in await pool.call(same, array), (await pool.call(same, [array]))[0]:
                 assert type(copy) is type(array) and copy.dtype == array.dtype
-                assert copy.dtype.metadata == array.dtype.metadata and copy.shape == array.shape
+                # NumPy 2.0 unpickles a datetime's missing metadata as empty.
+                assert (copy.dtype.metadata or None) == array.dtype.metadata
+                assert copy.shape == array.shape
                 assert copy.tolist() == array.tolist() and copy.flags.writeable
                 assert copy.flags.f_contiguous or not array.flags.f_contiguous
 
