@@ -130,6 +130,11 @@ include "_engine/memory/atomic.pxd"
 include "_engine/memory/region.pxd"
 include "_engine/memory/access.pxd"
 
+include "_engine/fabric/port.pxd"
+include "_engine/fabric/companion.pxd"
+include "_engine/fabric/packet_link.pxd"
+include "_engine/fabric/fabric_link.pxd"
+
 include "_engine/endpoints/engine.pxd"
 include "_engine/endpoints/channel.pxd"
 include "_engine/endpoints/worker.pxd"

@@ -117,6 +117,11 @@ include "_engine/memory/atomic.pxi"
 include "_engine/memory/region.pxi"
 include "_engine/memory/access.pxi"
 
+include "_engine/fabric/port.pxi"
+include "_engine/fabric/companion.pxi"
+include "_engine/fabric/packet_link.pxi"
+include "_engine/fabric/fabric_link.pxi"
+
 include "_engine/endpoints/engine.pxi"
 include "_engine/endpoints/channel.pxi"
 include "_engine/endpoints/worker.pxi"

@@ -27,6 +27,7 @@ _FLAGS = dict.fromkeys(("yes", "y", "true", "on", "1"), True) | dict.fromkeys(
 )
 # The engine keeps sizes in signed 64-bit integers and adds a few of them together.
 _LARGEST_SIZE = 1 << 60
+_PROVIDER = re.compile(r"[a-z0-9_]{1,32}(;[a-z0-9_]{1,32}){0,2}")
 
 
 class Kind(NamedTuple):
@@ -65,6 +66,18 @@ def _read_flag(value: object) -> bool:
     if isinstance(value, numbers.Integral) and int(value) in (0, 1):
         return bool(value)
     return _FLAGS[_pick(value, _FLAGS)]
+
+
+def _read_fabric(value: object) -> str:
+    name = ";".join(map(str.strip, clean(str(value)).lower().split(";")))
+    if _FLAGS.get(name) is False or name == "none":
+        return "off"
+    if name in _FLAGS or not isinstance(value, str) or not _PROVIDER.fullmatch(name):
+        raise ConfigError(
+            f"{reprlib.repr(value)} is not off, auto or the name of a libfabric provider, such as "
+            "efa or verbs;ofi_rxm."
+        )
+    return name
 
 
 def _read_token(value: object) -> bytes:
@@ -163,6 +176,7 @@ def deadline(least: float = 0.0) -> Kind:
 
 
 FLAG = Kind(_read_flag, lambda value: "yes" if value else "no")
+FABRIC = Kind(_read_fabric)
 # No word stands for None in these two, because text must never turn authentication off.
 TOKEN = optional(Kind(_read_token, lambda _: "<redacted>"), words=())
 TLS_SETTINGS = optional(Kind(_read_tls), words=())

@@ -48,6 +48,7 @@ class Options:
     """The options in effect. `load` and `with_option` check values; the constructor does not."""
 
     shared_memory: bool = _option(True, kinds.FLAG)
+    fabric: str = _option("off", kinds.FABRIC)
     token: bytes | None = _option(None, kinds.TOKEN)
     tls: TLS | None = _option(None, kinds.TLS_SETTINGS)  # noqa: RUF009 (a TLS is immutable)
     insecure: bool = _option(False, kinds.FLAG)

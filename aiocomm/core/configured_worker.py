@@ -9,7 +9,9 @@ from aiocomm._fast import WorkerBase
 from aiocomm.config import Options
 from aiocomm.core.host_id import read_host_id
 from aiocomm.errors import ConfigError, NotSupportedError, StateError
-from aiocomm.transports import Transport
+from aiocomm.transports import Transport, UnavailableError
+from aiocomm.transports.fabric import providers
+from aiocomm.transports.fabric.port import Port
 from aiocomm.transports.shm import SharedMemory
 
 _FEATURES = ("use_device_rdma", "sendrecv_in_order_128", "write_in_order_128")
@@ -23,6 +25,8 @@ class ConfiguredWorker(WorkerBase):
         self._uid = secrets.randbits(64) or 1
         self._host_id: int | None = None
         self._added_transports: list[Transport] = []
+        self._fabric: Port | None = None
+        self._why_no_fabric = "off"
 
     @property
     def uid(self) -> int:
@@ -83,7 +87,8 @@ class ConfiguredWorker(WorkerBase):
             StateError: The worker has started.
         """
         self._check_not_started("transports")
-        if transport.name in ("shm", "tcp", "tls", *(each.name for each in self._added_transports)):
+        taken = ["shm", "tcp", "tls", *(each.name for each in self._added_transports)]
+        if transport.name in taken or (transport.name == "ofi" and self._options.fabric != "off"):
             raise ConfigError(f"there is a transport named {transport.name!r} already")
         self._added_transports.append(transport)
 
@@ -100,6 +105,22 @@ class ConfiguredWorker(WorkerBase):
         built_in = [SharedMemory()] if self._options.shared_memory else []
         needed = self._features
         return [each for each in self._added_transports + built_in if needed <= each.features]
+
+    def _open_fabric(self) -> None:
+        """Open what the `fabric` option asks for. Only a provider that it names must be there."""
+        if self._options.fabric == "off":
+            return
+        try:
+            self._fabric = Port(self._engine, providers.choose(self._options), self._features)
+        except (UnavailableError, OSError) as error:
+            if self._options.fabric != "auto":
+                raise NotSupportedError(f"cannot use the fabric: {error}") from None
+            self._why_no_fabric = str(error)
+
+    def _close_fabric(self) -> None:
+        fabric, self._fabric = self._fabric, None
+        if fabric is not None:
+            fabric.end()
 
     def _check_tcp_will_do(self, why_tcp: str) -> None:
         if features := self._features:

@@ -15,7 +15,7 @@ from aiocomm.config import REPORTS
 from aiocomm.core.configured_worker import ConfiguredWorker
 from aiocomm.core.discard import Discard, Discards
 from aiocomm.core.records import EndpointStatistics, Peer
-from aiocomm.core.remote_memory import RemoteMemory, reaches_directly
+from aiocomm.core.remote_memory import RemoteMemory, is_emulated
 from aiocomm.errors import (
     AiocommError,
     DiscardedError,
@@ -80,7 +80,7 @@ class Connection(EndpointBase):
 
     @property
     def transport(self) -> str:
-        """The transport's name: `"shm"`, `"tcp"`, `"tls"` or one of yours.
+        """The transport's name: `"shm"`, `"ofi"`, `"tcp"`, `"tls"` or one of yours.
 
         It is `"wireup"` until the endpoint is ready.
         """
@@ -99,8 +99,8 @@ class Connection(EndpointBase):
 
         Returns:
             For `segment_size` and `max_message_bytes`, the value agreed with the peer. For a
-            report, false if this endpoint reaches the peer's shared arrays directly. For anything
-            else, the worker's value.
+            report, false if this endpoint reaches the peer's shared arrays directly, or uses a
+            fabric's own operation. For anything else, the worker's value.
 
         Raises:
             ConfigError: There is no such option.
@@ -110,7 +110,7 @@ class Connection(EndpointBase):
         if name == "max_message_bytes":
             return self._max_message_bytes
         if name in REPORTS:
-            return self.closed or not reaches_directly(self._link)
+            return self.closed or is_emulated(self._link, name)
         return self._worker.get_option(name)
 
     def statistics(self) -> EndpointStatistics:

@@ -14,6 +14,7 @@ from aiocomm.address import Address
 from aiocomm.config import Options
 from aiocomm.core import handshake
 from aiocomm.core.connection import Connection
+from aiocomm.core.fabric_handshake import FabricTrial
 from aiocomm.core.handshake import Agreement, Challenge, Fields
 from aiocomm.core.listener import RefusalError
 from aiocomm.core.throttle import Throttle
@@ -156,9 +157,16 @@ class Dial:
                 reasons.append(f"{transport.name}: {error}")
             finally:
                 self._join_throttle.release()
-        endpoint._fallback_reason = "; ".join(reasons) or "shared_memory is off"
-        self._worker._check_tcp_will_do(endpoint._fallback_reason)
-        await self._stay_on_tcp(link, agreement, introduction.required("watch", bytes), credit)
+        with FabricTrial(endpoint, link, agreement) as fabric:
+            try:
+                if self._options.fabric != "off":
+                    await fabric.lead(introduction)
+            except UnavailableError as error:
+                reasons.append(f"ofi: {error}")
+            if not fabric.has_succeeded:
+                endpoint._fallback_reason = "; ".join(reasons) or "shared_memory is off"
+                self._worker._check_tcp_will_do(endpoint._fallback_reason)
+            await self._keep_connection(link, fabric, introduction.required("watch", bytes), credit)
 
     async def _join(
         self,
@@ -188,22 +196,23 @@ class Dial:
         link.hang_up()
         endpoint._establish(chosen, handshake.read_credit(answer))
 
-    async def _stay_on_tcp(
-        self, link: HandshakeLink, agreement: Agreement, key: bytes, credit: tuple[int, int, int]
+    async def _keep_connection(
+        self, link: HandshakeLink, fabric: FabricTrial, key: bytes, credit: tuple[int, int, int]
     ) -> None:
+        """Establish the endpoint on the handshake's connection, alone or beside the fabric."""
         with contextlib.ExitStack() as undo:
             watch = undo.enter_context(contextlib.closing(tcp.Watch()))
             target = sockets.Target(link.socket.family, link.socket.getpeername())
             if not sockets.is_loopback(target.address[0]):
                 await self._connect_watch(watch, target, key)
-            await link.send(choice="tcp", credit=credit, reason=self._endpoint._fallback_reason)
+            reason = self._endpoint._fallback_reason
+            await link.send(choice="tcp", credit=credit, reason=reason, fabric=fabric.has_succeeded)
             answer = await handshake.receive(link)
             if (declined := answer.optional("declined", str)) is not None:
                 raise NotSupportedError(f"{link.peer_name}: {quote_reason(declined)}")
             their_credit = handshake.read_credit(answer)
             undo.pop_all()
-        chosen = tcp.take_over(link, agreement.segment_size, watch, agreement.in_process)
-        self._endpoint._establish(chosen, their_credit)
+        self._endpoint._establish(fabric.take_over(watch), their_credit)
 
     async def _connect_watch(self, watch: tcp.Watch, target: sockets.Target, key: bytes) -> None:
         """Open the second, idle connection, whose keepalive probes detect a silent host."""

@@ -113,10 +113,12 @@ def _process_mark() -> bytes:
 
 def introduce(worker: ConfiguredWorker) -> dict[str, object]:
     """Return the fields with which a worker describes itself to its peer."""
+    opened = worker._fabric and worker._fabric.opened
+    versions = [each.device_version for each in (*worker._transports, opened) if each]
     fields: dict[str, object] = {
         "uid": worker.uid,
         "connection_id": secrets.randbits(32),
-        "device_version": max((t.device_version for t in worker._transports), default=0),
+        "device_version": max(versions, default=0),
         "capabilities": sorted(worker._options.capabilities),
         "segment_size": worker._options.segment_size,
         "max_message_bytes": worker._engine.budget.max_message_bytes,
@@ -124,6 +126,8 @@ def introduce(worker: ConfiguredWorker) -> dict[str, object]:
         "pickup": True,
         "streams": True,
     }
+    if worker._fabric is not None:
+        fields["fabric"] = worker._fabric.provider
     if worker.host_id:
         fields["host_id"] = worker.host_id
     return fields

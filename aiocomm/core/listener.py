@@ -15,6 +15,7 @@ from aiocomm.core import handshake
 from aiocomm.core.acceptor import Acceptor
 from aiocomm.core.configured_worker import ConfiguredWorker
 from aiocomm.core.connection import Connection
+from aiocomm.core.fabric_handshake import FabricTrial
 from aiocomm.core.handshake import HANDSHAKE_SECONDS, Challenge, Fields
 from aiocomm.errors import AuthenticationError, NotSupportedError, ProtocolError
 from aiocomm.transports import Offer, UnavailableError, tcp
@@ -183,6 +184,7 @@ class Listener(Generic[_EndpointT]):
             release_watch.callback(watch.close)
             release_offers.enter_context(self._acceptor.negotiating())
             offers, lacking = self._make_offers(release_offers)
+            fabric = release_offers.enter_context(FabricTrial(endpoint, link, agreement))
             await link.send(
                 proof=proof,
                 offers={name: offer.terms for name, offer in offers.items()},
@@ -196,12 +198,16 @@ class Listener(Generic[_EndpointT]):
             chosen: Link | None = None
             while chosen is None:
                 choice = await self._receive(link)
+                if choice.optional("probe", list) is not None:
+                    await fabric.follow(choice)
+                    continue
                 name, credit = choice.required("choice", str), handshake.read_credit(choice)
                 if name != "tcp" and name not in offers:
                     raise choice.malformed("choice")
                 try:
                     if name == "tcp":
-                        self._worker._check_tcp_will_do("the peer chose it")
+                        if not fabric.confirm(choice):
+                            self._worker._check_tcp_will_do("the peer chose it")
                         break
                     chosen = offers.pop(name).complete(agreement.segment_size)
                 except (UnavailableError, NotSupportedError, OSError) as error:
@@ -210,8 +216,9 @@ class Listener(Generic[_EndpointT]):
             await link.send(credit=endpoint._first_credit())
             if chosen is None:
                 release_watch.pop_all()
-                endpoint._fallback_reason = quote_reason(choice.optional("reason", str))
-                chosen = tcp.take_over(link, agreement.segment_size, watch, agreement.in_process)
+                if not fabric.has_succeeded:
+                    endpoint._fallback_reason = quote_reason(choice.optional("reason", str))
+                chosen = fabric.take_over(watch)
         link.hang_up()
         if endpoint._job_rank is None:
             self._on_endpoint(endpoint)
@@ -219,6 +226,8 @@ class Listener(Generic[_EndpointT]):
 
     def _make_offers(self, stack: contextlib.ExitStack) -> tuple[dict[str, Offer], dict[str, str]]:
         offers, lacking = {}, {}
+        if self._worker._fabric is None and self._worker._options.fabric != "off":
+            lacking["ofi"] = self._worker._why_no_fabric
         for transport in self._transports:
             try:
                 offers[transport.name] = stack.enter_context(contextlib.closing(transport.offer()))

@@ -36,7 +36,7 @@ class EndpointStatistics:
 
     Attributes:
         transport: The name of its transport.
-        fallback_reason: Why it uses TCP or TLS, if it does.
+        fallback_reason: Why it uses TCP or TLS, if it does, or why it has given up its fabric.
         messages_sent: The number of messages that it has sent.
         bytes_sent: Their size.
         messages_received: The number of messages that have arrived.

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import hmac
 import os
 import secrets
 import struct
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocomm._fast import UNKNOWN_KEY, Atomic, Engine, Operand, RegionView, as_array
+from aiocomm._fast import UNKNOWN_KEY, Atomic, Engine, Operand, RegionView, as_array, current_caller
 from aiocomm.core import shared_arrays
 from aiocomm.errors import AccessError
 from aiocomm.transports.contract import UnavailableError
+from aiocomm.transports.fabric.port import OfiLink, Port
 from aiocomm.transports.heap import block_size_for, heap
 from aiocomm.transports.slabs import opened_in
 
@@ -95,8 +98,9 @@ class Region:
 class Regions:
     """A worker's exposed regions."""
 
-    def __init__(self, worker_uid: int, engine: Engine) -> None:
+    def __init__(self, worker_uid: int, engine: Engine, fabric: Callable[[], Port | None]) -> None:
         self.engine = engine
+        self._fabric = fabric
         self._worker_uid = worker_uid
         self._open: dict[bytes, Region] = {}
 
@@ -126,6 +130,12 @@ class Regions:
 
     def forget(self, key: bytes) -> None:
         self._open.pop(key, None)
+        if (fabric := self._fabric()) is None:
+            return
+        if self.engine.is_on_thread():
+            fabric.leases.revoke(key)
+        else:
+            self.engine.call_from_finalizer(functools.partial(fabric.leases.revoke, key))
 
     def close(self) -> None:
         for region in list(self._open.values()):
@@ -138,6 +148,10 @@ class Regions:
         try:
             if view is None:
                 raise AccessError(UNKNOWN_KEY)
+            if action == "lease":
+                view.check(0, 0, False)
+                link = current_caller.get()._link
+                return isinstance(link, OfiLink) and link.port.leases.grant(link, key, view)
             # Each chunk checks the whole access, so that a bad one changes nothing.
             if action == "put":
                 view.check(start, total, True)

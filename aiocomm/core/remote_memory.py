@@ -6,6 +6,7 @@ import asyncio
 import collections
 import contextlib
 import copy
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from aiocomm._text import quote_reason
 from aiocomm.core.records import Peer
 from aiocomm.core.regions import CHUNK_BYTES, HANDLER_NAME, map_region
 from aiocomm.errors import AccessError, NotSupportedError, WouldBlockError
+from aiocomm.transports.fabric.leases import Lease
+from aiocomm.transports.fabric.port import OfiLink
 
 MAX_UNCONFIRMED_ATOMICS = 1024
 
@@ -26,9 +29,13 @@ _ATOMIC_CHUNK_BYTES = 64 << 10
 _ROOM_FOR_ARGUMENTS = 512
 
 
-def reaches_directly(link: Link) -> bool:
-    """Whether the shared arrays of the peer on `link` can be reached without its help."""
-    return can_open_in(_peer_process(link))
+def is_emulated(link: Link, report: str) -> bool:
+    """Whether every access of the kind that `report` is about needs the worker of the peer."""
+    if not isinstance(link, OfiLink):
+        return not can_open_in(_peer_process(link))
+    opened = link.port.opened
+    # A device's atomics would not be atomic with those that the owner does for its other peers.
+    return report == "emulated_atomics" or opened is None or report in opened.emulated
 
 
 def _peer_process(link: Link) -> int:
@@ -91,6 +98,7 @@ class RemoteMemory:
         self._known_peer = known_peer
         self._issuing = asyncio.Lock()
         self._mapped: dict[bytes, RegionView] = {}
+        self._leases: dict[bytes, Lease | None] = {}
         self._sweep_at = 0
         self._unanswered = _Count()  # These are the accesses that the peer's worker is doing.
         self.under_way = _Count()
@@ -207,6 +215,10 @@ class RemoteMemory:
                 self._check_connected()
                 if (view := self._map(access.key)) is not None:
                     return await self._access_directly(access, view, do_here)
+                if isinstance(link := self._endpoint._link, OfiLink):
+                    await self._unanswered.none_left()
+                    if await self._access_through_provider(link, access):
+                        return
                 at_the_end.enter_context(self._unanswered)
                 at_the_end.callback(cancel_the_rest)
                 # An atomic's operand and compare travel together.
@@ -235,6 +247,47 @@ class RemoteMemory:
                 await self._endpoint._engine.pause()
             self._check_connected()
             do_here(view, done, size)
+
+    async def _access_through_provider(self, link: OfiLink, access: _Access) -> bool:
+        """Return false to leave it to the peer's worker, which also explains what is refused."""
+        if access.action == "atomic" or not access.buffer.is_flat:
+            return False
+        if link.port.opened is None or access.nbytes < link.port.opened.terms.least_access:
+            return False
+        lease = self._leases.get(access.key)
+        if access.key not in self._leases or not (lease is None or link.holds(lease)):
+            lease = await self._take_lease(link, access.key)
+        if lease is None or access.offset + access.nbytes > lease.nbytes:
+            return False
+        if access.writes and not lease.writable:
+            return False
+        step = math.ceil(access.nbytes / math.ceil(access.nbytes / link.longest_transfer))
+        for done in range(0, access.nbytes, step):
+            part = access.buffer.part(done, step)
+            try:
+                if not await link.start_access(part, lease, access.offset + done, access.writes):
+                    return False
+            except asyncio.CancelledError:
+                if access.writes and not link.port.is_open:
+                    # It may land until the peer has heard of that. This gives a flush a message
+                    # to wait for.
+                    self._ask_for_lease(b"").release()
+                raise
+        return True
+
+    async def _take_lease(self, link: OfiLink, key: bytes) -> Lease | None:
+        if not link.is_reachable:
+            return None
+        self._leases = {each: old for each, old in self._leases.items() if old and link.holds(old)}
+        match await self._ask_for_lease(key):
+            case [int(), int(), int(), bool(), int()] as fields if min(fields) >= 0:
+                self._leases[key] = Lease(*fields)
+            case None:  # The region is there, and its owner cannot register it.
+                self._leases[key] = None
+        return self._leases.get(key)
+
+    def _ask_for_lease(self, key: bytes) -> Request[Any]:
+        return self._endpoint._call_internal(HANDLER_NAME, ("lease", key, 0, 0, 0))
 
     def _check_connected(self) -> None:
         if error := self._endpoint._send_error or self._endpoint._receive_error:

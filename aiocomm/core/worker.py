@@ -110,6 +110,7 @@ class Worker(WorkerLifecycle[Endpoint]):
         if started and not engine.is_on_thread():
             return engine.call_on_thread(self.statistics)
         names = [transport.name for transport in self._transports]
+        names += ["ofi"] if self._fabric else []
         last_resort = "tls" if self._options.tls else "tcp"
         return WorkerStatistics(
             transports=tuple(names if self._features else [*names, last_resort]),

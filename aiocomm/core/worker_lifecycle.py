@@ -49,7 +49,7 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
         self._handler_tasks = HandlerTasks()
         self._subscription_tasks = HandlerTasks()
         self._upload_tasks = HandlerTasks()
-        self._regions = Regions(self._uid, self._engine)
+        self._regions = Regions(self._uid, self._engine, lambda: self._fabric)
         self._engine.dispatcher.run_async = self._handler_tasks.run
         self._engine.dispatcher.run_subscription = self._subscription_tasks.run
         self._engine.dispatcher.run_upload = self._upload_tasks.run
@@ -69,7 +69,8 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
         Listening, connecting and `async with` do this too. A second call does nothing.
 
         Raises:
-            NotSupportedError: The options demand a feature that none of the transports has.
+            NotSupportedError: The options demand a feature that none of the transports has, or name
+                a fabric that this machine lacks.
             StateError: The worker is closed, or belongs to another loop or process.
 
         Cancellation:
@@ -135,7 +136,8 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
         if self._is_closing:
             raise StateError("the worker is closed; make a new one")
         if self._engine.loop is None:
-            if not self._transports:
+            self._open_fabric()
+            if not self._transports and self._fabric is None:
                 self._check_tcp_will_do("no other transport fits the options")
             if "messages" not in self._options.capabilities:
                 self._unsupported = 'this worker was made without the capability "messages"'
@@ -276,6 +278,7 @@ class WorkerLifecycle(ConfiguredWorker, Generic[_EndpointT]):
         self._accept_queue.clear()
         self._watchdog.stop()
         reporting.discard(self._survey)
+        self._close_fabric()
         self._engine.stop()
         self._regions.close()
         self._engine.dispatcher.clear()

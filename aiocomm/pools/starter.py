@@ -25,7 +25,8 @@ from aiocomm.pools.member import Member
 def own_options(options: WorkerOptions) -> WorkerOptions:
     """Both sides unpickle, so they get a secret of their own. The environment's is for others."""
     token = options.get("token") or secrets.token_hex(16)
-    return {"tls": None, "advertise": None, "capabilities": ["messages"], **options, "token": token}
+    local: WorkerOptions = {"tls": None, "advertise": None, "fabric": "off"}
+    return {**local, "capabilities": ["messages"], **options, "token": token}
 
 
 class Starter:

@@ -31,8 +31,8 @@ async def endpoint_pair(
     """Connect two new workers on the running loop, for the length of an `async with` block.
 
     Args:
-        transport: `"shm"`, `"tcp"`, `"tls"` or a transport of yours. `"tls"` needs the `tls`
-            option, with a certificate for 127.0.0.1.
+        transport: `"shm"`, `"ofi"`, `"tcp"`, `"tls"` or a transport of yours. `"ofi"` needs the
+            `fabric` option, and `"tls"` the `tls` option, with a certificate for 127.0.0.1.
         **options: The options of both workers.
 
     Yields:

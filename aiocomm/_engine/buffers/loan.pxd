@@ -14,5 +14,6 @@ cdef class Loan:
 
 
 cdef object view_torch_tensor(tensor)
+cdef PyObject* loan_behind(owner) noexcept
 cdef bint has_moved(owner) except -1
 cpdef int check_unmoved(owner) except -1

@@ -92,12 +92,18 @@ cdef object view_torch_tensor(tensor):
     return np.ndarray(shape, dtype, loan, tensor.storage_offset() * itemsize, strides)
 
 
-cdef inline bint has_moved(owner) except -1:
-    """Whether `owner` views memory that its tensor has left behind."""
+cdef inline PyObject* loan_behind(owner) noexcept:
+    """The Loan whose memory `owner` views, or NULL."""
     cdef PyObject* base = <PyObject*>owner
     while base != NULL and cnp.PyArray_Check(<object>base):
         base = cnp.PyArray_BASE(<cnp.ndarray>base)
-    return base != NULL and type(<object>base) is Loan and (<Loan>base).has_moved()
+    return base if base != NULL and type(<object>base) is Loan else NULL
+
+
+cdef inline bint has_moved(owner) except -1:
+    """Whether `owner` views memory that its tensor has left behind."""
+    cdef PyObject* loan = loan_behind(owner)
+    return loan != NULL and (<Loan>loan).has_moved()
 
 
 cpdef int check_unmoved(owner) except -1:

@@ -1,6 +1,6 @@
 @cython.final
 cdef class Engine(Scheduler):
-    cdef LinkSet links
+    cdef readonly LinkSet links
     cdef ContextTable contexts
     cdef readonly Dispatcher dispatcher
     cdef readonly Budget budget

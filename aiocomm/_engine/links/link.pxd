@@ -23,6 +23,9 @@ cdef class Outgoing(Operation):
 
 
 cdef class Destination(Entry):
+    cdef bint is_lent  # a link may be writing to the user's buffer, until `Link.stop_landing`
+
+    cdef inline void set_lent(self, bint is_lent) noexcept
     cdef char* landing(self, size_t length, bint engine_memory_only) noexcept
     cdef bint is_matched(self) noexcept
     cdef int landed(self, size_t length) except -1
@@ -55,7 +58,7 @@ cdef class Link(Pollable):
     cdef readonly str transport
     cdef readonly size_t segment_size
     cdef readonly bint broken
-    cdef size_t max_data_frame
+    cdef size_t max_whole_frame, max_data_frame, max_pickup
     cdef object on_flushed
     cdef Outgoing lender  # whose buffer the frame that is being written lies in
     cdef uint64_t staging_copies, retries
@@ -82,6 +85,7 @@ cdef class Link(Pollable):
     cdef bint has_pickup_out(self) noexcept
     cdef size_t withdraw_pickup(self) noexcept
     cdef int end_pickup(self) except -1
+    cdef void stop_landing(self, bint keeps_bytes) noexcept
     cdef bint flushed(self) except -1
     cdef int wait_for_room(self) except -1
 

@@ -35,6 +35,9 @@ cdef class Outgoing(Operation):
 cdef class Destination(Entry):
     """Memory that the bytes of a transfer can be read straight into."""
 
+    cdef inline void set_lent(self, bint is_lent) noexcept:
+        self.is_lent = is_lent
+
     cdef char* landing(self, size_t length, bint engine_memory_only) noexcept:
         """Where the next `length` bytes may be written, or NULL if they must come as a frame."""
         return NULL
@@ -104,7 +107,8 @@ cdef class Link(Pollable):
 
     def __init__(self, str transport, size_t segment_size):
         self.transport = transport
-        self.segment_size = self.max_data_frame = segment_size
+        self.segment_size = self.max_whole_frame = self.max_data_frame = segment_size
+        self.max_pickup = PY_SSIZE_T_MAX
         self.in_process = True
 
     # What a transport provides.
@@ -303,6 +307,9 @@ cdef class Link(Pollable):
 
     cdef int end_pickup(self) except -1:
         return 0
+
+    cdef void stop_landing(self, bint keeps_bytes) noexcept:
+        """Let go of the destination that is lent. It may be called from a finalizer."""
 
     cdef bint flushed(self) except -1:
         return self.pending.size == 0 and self.holds_nothing()

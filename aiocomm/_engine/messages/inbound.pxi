@@ -135,6 +135,8 @@ cdef class InboundMessage(Destination):
         cdef uint64_t landed = max(self.received, self.meta_size) - self.meta_size
         if not self.direct:
             return 0
+        if self.is_lent:
+            self.inflow.peer.link.stop_landing(True)
         if self.is_spoilt:
             raise MemoryError()
         self.is_spoilt = True
@@ -186,6 +188,8 @@ cdef class InboundMessage(Destination):
 
     cdef int forget(self) except -1:
         """Give back what it holds. It must not be in a mailbox."""
+        if self.is_lent:
+            self.inflow.peer.link.stop_landing(False)
         # Once it is whole, its number may belong to another transfer.
         if self.number and not self.is_whole():
             del self.inflow.arriving[self.number]

@@ -49,7 +49,7 @@ cdef class Outflow:
         the two ends of a traced message by.
         """
         return (
-            size <= self.peer.link.segment_size and charge_for(size) <= self.credit
+            size <= self.peer.link.max_whole_frame and charge_for(size) <= self.credit
             and layout.format != FORMAT_DESCRIBED and not layout.flags & FLAG_ATTACHED
             and (size < LEAST_TRACED_MESSAGE or trace_spans == NULL)
         )

@@ -183,7 +183,9 @@ cdef class Send(Transfer):
         cdef aio_cursor cursor = aio_cursor(self.payload.spans, self.payload.count, self.offset)
         cdef const char* data
         # A peer that has left some of this extent would leave the next one too.
-        self.may_be_picked_up = count == aio_adjacent(&cursor, self.offset, &data)
+        self.may_be_picked_up = count == min(
+            aio_adjacent(&cursor, self.offset, &data), self.outflow.peer.link.max_pickup
+        )
         if self.advance(count):
             return self.sent_last_frame(OK)
         return self.outflow.peer.link.submit(self)

@@ -1,8 +1,9 @@
-"""What identifies this machine and its network namespace."""
+"""What identifies this machine, its kernel and its network namespace."""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 
@@ -14,3 +15,9 @@ def boot_id() -> str:
 def network_namespace() -> int:
     """Return a number that tells this process's network namespace from the kernel's others."""
     return os.stat("/proc/self/ns/net").st_ino
+
+
+def copies_pinned_pages_at_fork() -> bool:
+    """Whether memory that a device uses stays in place after a fork, without being marked."""
+    major, minor = re.findall(r"\d+", os.uname().release)[:2]
+    return (int(major), int(minor)) >= (5, 13)

@@ -30,9 +30,9 @@ def unlock(descriptor: int, start: int, length: int) -> None:
     _set(descriptor, fcntl.F_UNLCK, start, length)
 
 
-def is_locked_by_others(descriptor: int) -> bool:
-    """Whether another description has a lock anywhere in the file."""
-    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+def is_locked_by_others(descriptor: int, start: int = 0, length: int = 0) -> bool:
+    """Whether another description has a lock on those bytes, or by default anywhere in the file."""
+    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
     answer = fcntl.fcntl(descriptor, abi.F_OFD_GETLK, query)
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 

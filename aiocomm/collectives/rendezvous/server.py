@@ -19,7 +19,7 @@ def new_worker(
     token: str | bytes | None, tls: TLS | None, /, **options: Unpack[WorkerOptions]
 ) -> Worker:
     """Make a worker for either side of a rendezvous, whatever the environment sets for ranks."""
-    options["token"], options["tls"] = token, tls
+    options["token"], options["tls"], options["fabric"] = token, tls, "off"
     options.update(
         {"shared_memory": False, "spin": 0, "capabilities": "all", "max_message_bytes": "1GiB"}
     )
