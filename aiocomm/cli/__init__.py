@@ -5,6 +5,7 @@ import click
 import aiocomm
 from aiocomm.cli.arguments import CleaningGroup
 from aiocomm.cli.bench import bench_command
+from aiocomm.cli.fabric import fabric
 from aiocomm.cli.federated import federated
 from aiocomm.cli.info import info
 from aiocomm.cli.paramserver import paramserver
@@ -21,6 +22,7 @@ def main() -> None:
 main.add_command(run)
 main.add_command(status)
 main.add_command(bench_command())
+main.add_command(fabric)
 main.add_command(federated)
 main.add_command(info)
 main.add_command(paramserver)
