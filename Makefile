@@ -20,6 +20,7 @@ MPIS := $(VENV)/mpi/openmpi/.installed $(VENV)/mpi/mpich/.installed
 
 NEWEST := build/newest
 LOWEST := build/lowest
+NEW_LIBFABRIC := build/libfabric
 RELEASED := build/released
 RELEASED_COMMIT := aaf642d
 
@@ -48,6 +49,9 @@ INTERRUPTED_TESTS := $(addprefix tests/,engine/test_cancellation.py engine/test_
 	collectives/test_communicator.py core/test_endings.py security/test_tls_link.py \
 	sharing/test_calls.py sharing/test_remote_memory.py streams/test_endings.py \
 	streams/test_uploads.py pools/test_client.py pools/test_pool.py)
+FABRIC_TESTS := $(addprefix tests/,engine core collectives sharing streams)
+SHORT_FABRIC_TESTS := $(addprefix tests/,engine/test_cancellation.py engine/test_messages.py \
+	collectives/test_failures.py core/test_endings.py sharing/test_remote_memory.py)
 # It is plain Python, in which a sanitizer would take many minutes to find nothing.
 NO_SIMULATION := --ignore tests/collectives/test_simulated.py
 # For the stages that repeat tests with another build. Follow it with "=" and a loop.
@@ -59,11 +63,15 @@ XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
 UNOPTIMISED := ENGINE_CFLAGS=-O0
 SUITES := bench-core bench-sweep bench-model_check bench-steady_server bench-long_link \
 	bench-datatypes bench-streams bench-pools bench-federated bench-paramserver \
-	bench-torch_backend bench-dask_transfer bench-growth bench-healing bench-tracing
+	bench-torch_backend bench-dask_transfer bench-growth bench-healing bench-tracing \
+	bench-fabric
 
 # $(call build_requirements,PYTHON) prints them, one on each line.
 build_requirements = $1 -c 'import sys, tomllib; \
 	print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <pyproject.toml
+# $(call over_fabrics,PYTEST,TESTS)
+over_fabrics = $1 $(PYTEST_FLAGS) $(BRIEFLY)=uvloop --fabric "tcp;ofi_rxm" $2 && \
+	$1 $(PYTEST_FLAGS) $(BRIEFLY)=asyncio --fabric shm $2
 # $(call uv,ENVIRONMENT,COMMAND)
 uv = $1/bin/uv pip $2 --quiet --python $1/bin/python
 # uv does not read pip's settings, and this one may lead to a torch that is built without CUDA.
@@ -75,9 +83,9 @@ export UV_HTTP_TIMEOUT ?= 300
 # Tests start hundreds of processes, and each would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo tools test test-exhaustive test-newest test-lowest test-interrupted test-released \
-	lint docs dist check-extras check-install sanitize fuzz soak simulate bench $(SUITES) clean \
-	always
+.PHONY: demo tools test test-exhaustive test-newest test-lowest test-fabric test-interrupted \
+	test-released lint docs dist check-extras check-install sanitize fuzz soak simulate bench \
+	$(SUITES) clean always
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -96,6 +104,12 @@ test-newest: $(NEWEST)/.installed
 
 test-lowest: $(LOWEST)/.installed
 	.ci/test-in $(LOWEST) $(PYTEST_FLAGS) $(or $(ARGS),$(LOWEST_TESTS))
+
+test-fabric: $(TOOLS) $(NEW_LIBFABRIC)/lib/libfabric.so.1
+	$(call over_fabrics,$(BIN)/pytest,$(or $(ARGS),$(FABRIC_TESTS)))
+	export LD_LIBRARY_PATH=$(abspath $(NEW_LIBFABRIC))/lib && \
+		$(BIN)/pytest $(PYTEST_FLAGS) $(BRIEFLY)=uvloop tests/fabric && \
+		$(call over_fabrics,$(BIN)/pytest,$(or $(ARGS),$(SHORT_FABRIC_TESTS)))
 
 test-interrupted: $(TOOLS)
 	$(BIN)/pytest $(PYTEST_FLAGS) --interrupt -k "not uvloop" $(or $(ARGS),$(INTERRUPTED_TESTS))
@@ -132,7 +146,8 @@ check-install: $(TOOLS)
 sanitize: $(TOOLS)
 	$(BIN)/pytest -q tests/abuse/lock_free/check.py
 	$(INSTRUMENTED) -m pytest $(PYTEST_FLAGS) $(NO_SIMULATION) $(BRIEFLY)=uvloop \
-		$(or $(ARGS),$(ENGINE_TESTS))
+		$(or $(ARGS),$(ENGINE_TESTS) tests/fabric/test_buffers.py tests/fabric/test_strict.py)
+	$(call over_fabrics,$(INSTRUMENTED) -m pytest,$(or $(ARGS),$(SHORT_FABRIC_TESTS)))
 
 fuzz: $(TOOLS)
 	$(BIN)/python -m tests.abuse.fuzz $(ARGS)
@@ -211,6 +226,9 @@ $(INSTALLED): $(PACKAGING) | $(COMPILED)
 		f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}")' >$@.new
 	DIST_EXTRA_CONFIG=$(abspath $@.new) $(INSTALL) --no-compile --no-build-isolation --editable .
 	@mv $@.new $@
+
+$(NEW_LIBFABRIC)/lib/libfabric.so.1:
+	.ci/conda-environment $(NEW_LIBFABRIC) 'libfabric>=2'
 
 # conda's compiler, with the oldest C library that conda builds for.
 $(NEWEST)/bin/uv:

@@ -1,6 +1,6 @@
 # The order of .ci/run's stages. Each is a target of the Makefile, and the longest come first.
-STAGES := tools test-newest sanitize test test-exhaustive test-lowest fuzz dist test-released \
-	test-interrupted lint check-extras check-install docs
+STAGES := tools test-newest sanitize test test-exhaustive test-fabric test-lowest fuzz dist \
+	test-released test-interrupted lint check-extras check-install docs
 
 # Two stages share the machine, so each has half of the test processes that it would have alone.
 export WORKERS := $(shell nproc | awk '{ print $$1 < 4 ? $$1 : 4 }')
@@ -11,7 +11,8 @@ export WHEELS := 3.13
 all: $(STAGES)
 
 # The stages that use .venv must find it ready, or two would install into it at once.
-sanitize test test-exhaustive fuzz test-released test-interrupted lint check-install docs: tools
+sanitize test test-exhaustive test-fabric fuzz test-released test-interrupted: tools
+lint check-install docs: tools
 # Or make would reach these first, and give them the place that a longer stage needs.
 test-lowest dist: tools
 check-extras: test-newest

@@ -31,6 +31,23 @@ def pytest_addoption(parser):
         choices=["asyncio", "uvloop"],
         help="of the tests that run on both loops, keep only the case for this one",
     )
+    parser.addoption(
+        "--fabric",
+        metavar="PROVIDER",
+        help="run the tests of transports, placements and networks over this libfabric provider",
+    )
+
+
+def pytest_configure(config):
+    if provider := config.getoption("fabric"):
+        os.environ["AIOCOMM_FABRIC"] = provider
+
+
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "transport" in metafunc.fixturenames and not any("transport" in m.args[0] for m in marks):
+        names = ["ofi"] if metafunc.config.getoption("fabric") else ["shm", "tcp"]
+        metafunc.parametrize("transport", names, indirect=True)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -41,6 +58,8 @@ def pytest_xdist_auto_num_workers():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("fabric"):
+        items[:] = filter(can_use_a_fabric, items)
     for item in items:
         sample = item.get_closest_marker("sampled")
         if sample and not any(part in item.callspec.id for part in sample.args):
@@ -58,6 +77,15 @@ def keep_one_loop(items, loop):
         if f"[{other}" not in item.nodeid
         or item.nodeid.replace(f"[{other}", f"[{loop}") not in kept
     ]
+
+
+def can_use_a_fabric(item):
+    if "Network" in item.function.__code__.co_names:
+        return item.config.getoption("fabric") != "shm"  # No partition would cut that.
+    parameters = getattr(item, "callspec", None) and item.callspec.params
+    return parameters and (
+        parameters.get("transport") == "ofi" or parameters.get("placement") in ("tcp", "mixed")
+    )
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -111,7 +139,7 @@ def cancel_tasks():
         task.cancel("the test ran out of time")
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture
 def transport(request):
     return request.param
 

@@ -139,6 +139,7 @@ async def test_healing_over_and_over_keeps_nothing_of_the_dead(placement):
                 comm = await grown.shrink()
             await until(lambda job=comm._job: len(job.records) == 1 and not job.failures)
             await until(lambda worker=comm.worker: not worker.statistics().endpoints)
+            await asyncio.sleep(0.1 if comm.worker._fabric else 0)  # A provider closes in its time.
             counts.append(held())
         await comm.close()
     assert len(set(counts[1:])) == 1, counts

@@ -66,7 +66,8 @@ async def test_frame_pools_are_page_aligned_and_huge_only_if_allowed(huge_pages)
 async def test_a_small_shared_memory_send_makes_no_staging_copy(pair, transport):
     for size in (1, 100, 4095):
         await pair.client.send(bytes(size))
-    assert pair.client.statistics().staging_copies == (0 if transport == "shm" else 3)
+    copies = pair.client.statistics().staging_copies
+    assert copies in {"shm": [0], "tcp": [3], "ofi": [3, 4]}[transport]
 
 
 async def test_shared_memory_can_be_switched_off_until_the_start(other):
@@ -89,7 +90,8 @@ async def test_attributes_and_reports_can_be_read_on_an_endpoint(transport):
     options |= {name: False for name, value in DEMANDS if value is True}
     async with endpoint_pair(transport, **options) as (client, _):
         assert {name: client.get_option(name) for name in options} == options
-        assert all(client.get_option(name) is (transport == "tcp") for name in REPORTS)
+        emulated = {"shm": set(), "tcp": REPORTS, "ofi": {"emulated_atomics"}}[transport]
+        assert all(client.get_option(name) is (name in emulated) for name in REPORTS)
 
 
 @pytest.mark.parametrize(

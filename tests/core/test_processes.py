@@ -28,6 +28,7 @@ async def test_a_killed_peer_fails_whatever_waits_on_it_and_leaves_no_file(worke
         # Its memory has no name that could outlive it.
         maps = Path(f"/proc/{peer.pid}/maps").read_text().splitlines()
         shared = [line for line in maps if " rw-s " in line and "[io_uring]" not in line]
+        shared = [line for line in shared if "/aiocomm-ofi-" not in line]  # libfabric's has one
         assert all(line.endswith("/memfd:aiocomm (deleted)") for line in shared)
         assert bool(shared) == (server.transport == "shm")
         peer.kill()

@@ -150,20 +150,22 @@ async def test_direct_operations_need_nothing_from_the_owner_even_the_first():
 
 async def test_the_emulated_reports_tell_the_truth(transport):
     body = """
-        await ep.send(worker.expose(aiocomm.zeros(1)).key)
+        await ep.send(worker.expose(aiocomm.zeros(1024)).key)
         await ep.wait_closed()
     """
     async with connected_process(body, transport) as (_, ep):
         key = await ep.recv()
+        await ep.get(bytearray(8192), key)  # On a fabric, the first asks for the provider's key.
         for name, attempt in [
-            ("emulated_read", lambda: ep.get(bytearray(1), key)),
-            ("emulated_write", lambda: ep.put(b"x", key)),
+            ("emulated_read", lambda: ep.get(bytearray(8192), key)),
+            ("emulated_write", lambda: ep.put(bytes(8192), key)),
             ("emulated_atomics", lambda: ep.atomic(key, "sum", 1)),
         ]:
             before = ep.statistics().messages_sent
             await attempt()
             asked_the_owner = ep.statistics().messages_sent > before
-            assert ep.get_option(name) == asked_the_owner == (transport == "tcp")
+            expected = transport == "tcp" or (transport, name) == ("ofi", "emulated_atomics")
+            assert ep.get_option(name) == asked_the_owner == expected
 
 
 async def test_flush_means_landed(ends, zeros):
@@ -383,6 +385,11 @@ async def test_two_sides_that_close_wait_for_neither_a_put_nor_a_message(transpo
             await until(ep.probe)
         put = ep.put(NOISE, key)
         await asyncio.gather(ep.close(), peer.close())
-        for request in send, put:
-            with pytest.raises(aiocomm.EndpointClosedError):
-                await request
+        with pytest.raises(aiocomm.EndpointClosedError):
+            await send
+        # A provider may have done the put by then, without the peer.
+        [outcome] = await asyncio.gather(put, return_exceptions=True)
+        assert isinstance(outcome, aiocomm.EndpointClosedError) or (transport, outcome) == (
+            "ofi",
+            None,
+        )

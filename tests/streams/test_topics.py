@@ -203,7 +203,8 @@ async def test_an_item_that_is_copied_on_its_way_arrives_as_it_was_published(tra
 async def test_a_dead_subscriber_holds_nobody_back(transport, size):
     async with blocked_subscriber(transport, "wait") as (topic, subscriber):
         counting = Counting(topic, 5000 if size == 8 else 100, size)
-        await until(lambda: counting.published)
+        # On a fabric, even the first large item waits for the subscriber to read it.
+        await until(lambda: counting.published or transport == "ofi")
         await asyncio.sleep(0.05)
         assert not counting.task.done()
         subscriber.kill()

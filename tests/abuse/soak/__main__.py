@@ -2,12 +2,13 @@
 
 import collections
 import itertools
+import os
 import secrets
 import time
 
 import click
 
-from tests.abuse.soak import healing, job, mesh
+from tests.abuse.soak import healing, hosts, job, mesh
 from tests.abuse.soak.cast import Cast
 
 EPISODES = {"mesh": mesh.direct, "job": job.direct, "healing": healing.direct}
@@ -18,11 +19,17 @@ EPISODES = {"mesh": mesh.direct, "job": job.direct, "healing": healing.direct}
 @click.option("--episode-seconds", default=6.0, help="How long the abuse lasts in each.")
 @click.option("--seed", type=int, help="Of the first episode. The next ones count up from it.")
 @click.option("--only", type=click.Choice(list(EPISODES)), help="Run one kind of episode.")
-def soak(seconds, episode_seconds, seed, only):
+@click.option("--fabric", help="Use this libfabric provider in place of TCP.")
+@click.option("--namespaces", is_flag=True, help="Spread the processes over three hosts.")
+def soak(seconds, episode_seconds, seed, only, fabric, namespaces):
     """Run messages and calls (mesh), collectives (job) and growing (healing) under random faults.
 
     A seed fixes the options, the data and the faults, but not how the processes interleave.
     """
+    if fabric:
+        os.environ["AIOCOMM_FABRIC"] = fabric
+    if namespaces:
+        click.get_current_context().with_resource(hosts.three_hosts())
     end = time.monotonic() + seconds
     totals, failures = collections.Counter(), 0
     for number in itertools.count(secrets.randbelow(10**9) if seed is None else seed):

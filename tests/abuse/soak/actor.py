@@ -18,6 +18,7 @@ import uvloop
 from aiocomm import Request, _fast
 from aiocomm.core.worker_lifecycle import running_workers
 from aiocomm.testing import no_leaks
+from tests.abuse.soak import hosts
 
 HANG_SECONDS = 20
 LARGEST = 6 << 20
@@ -106,6 +107,7 @@ class Actor(logging.Handler):
 
 
 def act(folder, seed, number, role, arguments):
+    hosts.move_in(number)
     actor = Actor(folder, seed, number)
     logging.getLogger().addHandler(actor)  # asyncio logs what callbacks and lost tasks raise
     sys.unraisablehook = lambda found: actor.fault(f"{found.exc_value!r} in {found.object!r}")

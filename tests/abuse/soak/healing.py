@@ -5,6 +5,7 @@ import contextlib
 import random
 
 import aiocomm
+from tests.abuse.soak import hosts
 from tests.abuse.soak.job import Collective
 
 _FAILURES = (aiocomm.PeerFailedError, aiocomm.AbortedError)
@@ -13,7 +14,7 @@ _FAILURES = (aiocomm.PeerFailedError, aiocomm.AbortedError)
 def direct(cast):
     size = cast.random.randint(2, 5)
     sharing = cast.random.choice([1, 1, 0.6, 0])
-    address = aiocomm.unique_id()
+    address = aiocomm.unique_id(hosts.address_of(0))
     for _ in range(size):
         cast.start(found, size, address, cast.random.random() < sharing)
     cast.wait_for_all("invitation")

@@ -9,6 +9,7 @@ from socket import SHUT_RDWR
 import numpy as np
 
 import aiocomm
+from tests.abuse.soak import hosts
 from tests.abuse.soak.actor import LARGEST, SCRIBBLE, noise, random_size
 
 _FAILURES = (aiocomm.PeerFailedError, aiocomm.AbortedError, aiocomm.EndpointClosedError)
@@ -19,7 +20,7 @@ def direct(cast):
     sharing = cast.random.choice([1, 1, 0.6, 0])
     may_cut = cast.random.random() < 0.4
     reproducible = cast.random.random() < 0.2
-    address = aiocomm.unique_id()
+    address = aiocomm.unique_id(hosts.address_of(0))
     for _ in range(size):
         options = {"shared_memory": cast.random.random() < sharing, "reproducible": reproducible}
         cast.start(play, size, address, may_cut, options)
@@ -149,6 +150,8 @@ class Rank:
 def cut_later(endpoint, delay):
     def cut():
         link = endpoint._link
+        if link.transport == "ofi" and not link.broken:
+            link.port.close()  # The fabric loses what it holds, and the job must not notice.
         if link.transport in ("shm", "tcp"):
             with contextlib.suppress(OSError):
                 (link.socket if link.transport == "tcp" else link._doorbell).shutdown(SHUT_RDWR)

@@ -11,7 +11,7 @@ import numpy as np
 
 import aiocomm
 from aiocomm.testing import FaultProxy
-from tests.abuse.soak import ledger
+from tests.abuse.soak import hosts, ledger
 from tests.abuse.soak.actor import noise
 from tests.abuse.soak.conversation import ENDINGS, REGION_BYTES, Conversation
 from tests.support import certificates
@@ -22,7 +22,7 @@ _GREETING = 100
 
 
 def direct(cast):
-    tls = certificates(cast.folder)() if cast.seed % 4 == 3 else None
+    tls = certificates(cast.folder)() if cast.seed % 4 == 3 and not hosts.are_used() else None
     for _ in range(_NODES):
         cast.start(play, tls)
     cast.wait_for_all("address")
@@ -77,7 +77,7 @@ class Node:
                 worker.register("async", self.answer_later)
                 worker.register("bounded", self.answer_later, concurrency=1)
                 worker.register("expose", self.expose)
-            address = await first.listen()
+            address = await first.listen(hosts.address_of(self.actor.number))
             self.tasks.create_task(first.serve(self.greet))
             loop.add_signal_handler(signal.SIGTERM, setattr, self, "is_leaving", True)
             self.actor.say("address", str(address))
