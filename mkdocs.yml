@@ -88,6 +88,7 @@ nav:
       - how-to/healing.md
       - how-to/hangs.md
       - how-to/clusters.md
+      - how-to/fabrics.md
       - how-to/security.md
       - how-to/torch.md
       - how-to/dask.md
