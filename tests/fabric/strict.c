@@ -6,6 +6,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <rdma/fabric.h>
+#include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
@@ -14,6 +15,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "aiocomm/_system/linux/fabric_calls.h"
 
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : (fprintf(stderr, "strict: %s\n", #condition), abort()))
@@ -54,7 +57,7 @@ static struct fi_ops_fabric real_fabric, fabric_ops;
 static struct fi_ops_domain real_domain, domain_ops;
 static struct fi_ops_mr real_mr, mr_ops;
 static struct fi_ops_cq real_cq, cq_ops;
-static struct fi_ops real_fid, fid_ops;
+static struct fi_ops real_fid, fid_ops, real_queue_fid, queue_fid_ops;
 static struct fi_ops_ep ep_ops;
 static struct fi_ops_msg real_msg, msg_ops;
 static struct fi_ops_rma real_rma, rma_ops;
@@ -263,6 +266,23 @@ static int bind_endpoint(struct fid *endpoint, struct fid *other, uint64_t flags
     return real_fid.bind(endpoint, other, flags);
 }
 
+/* The engine takes this care of the tcp provider, but does not know that it lies underneath. */
+static int close_tcp(struct fid *endpoint, struct fid_cq *queue) {
+    char address[128];
+    size_t size = sizeof address;
+    int watcher;
+    struct fi_cq_err_entry entry = {0};
+    fi_getname(endpoint, address, &size);
+    aio_socket *accepted = aio_stop_accepting(address, size);
+    REQUIRE(!real_queue_fid.control(&queue->fid, FI_GETWAIT, &watcher));
+    aio_shut_down_watched_sockets(watcher);
+    for (int tries = 0; tries < 100; tries++)
+        if (real_cq.read(queue, &entry, 1) == -FI_EAVAIL) real_cq.readerr(queue, &entry, 0);
+    int error = real_fid.close(endpoint);
+    aio_close_leftovers(accepted);
+    return error;
+}
+
 static int close_endpoint(struct fid *endpoint) {
     typeof(&endpoints[0]) record = record_of(endpoint);
     REQUIRE(record->bound_regions == 0);
@@ -270,7 +290,7 @@ static int close_endpoint(struct fid *endpoint) {
         if (under_way[index].queue == record->queue) forget(under_way[index].context);
     REQUIRE(record->has_events || !rule("events"));
     record->endpoint = NULL, record->has_events = false;
-    return real_fid.close(endpoint);
+    return close_tcp(endpoint, record->queue);
 }
 
 /* Its device reads but does not write, and keeps only writes in order. */
@@ -303,10 +323,15 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
     return 0;
 }
 
+static int refuse(struct fid *queue, int command, void *argument) { return -FI_ENOSYS; }
+
 static int open_queue(struct fid_domain *domain, struct fi_cq_attr *attributes,
                       struct fid_cq **made, void *context) {
     if (rule("no-wait") && attributes->wait_obj != FI_WAIT_NONE) return -FI_ENOSYS;
+    attributes->wait_obj = FI_WAIT_FD;
     REQUIRE(!real_domain.cq_open(domain, attributes, made, context));
+    WRAP((*made)->fid.ops, real_queue_fid, queue_fid_ops);
+    if (rule("no-wait")) queue_fid_ops.control = refuse;
     WRAP((*made)->ops, real_cq, cq_ops);
     cq_ops.read = read_queue, cq_ops.readerr = read_error;
     return 0;

@@ -79,6 +79,8 @@ typedef struct {
     size_t inject_size, packet_size, receives;
     bool sends_by_itself; /* It goes on sending while the loop is blocked. */
     int tcp_watcher; /* the wait descriptor, if it is the tcp provider, or else -1 */
+    const char *tcp_address;
+    size_t tcp_address_size;
 } aio_provider;
 
 typedef struct aio_port {

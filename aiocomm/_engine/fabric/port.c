@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "aiocomm/_system/linux/clock.h"
 #include "aiocomm/_system/linux/fabric_calls.h"
 #include "fabric.h"
 
@@ -97,21 +96,16 @@ static bool is_transferring(aio_port *port) {
     return false;
 }
 
-/* Closing the tcp provider leaks the sockets of half-made connections, so this lists them all. In
+/* Closing the tcp provider leaks the sockets of half-made connections, so this lists them. In
  * libfabric 1.17 it also frees a half-answered read twice, unless the connection has failed. */
 static aio_socket *prepare_tcp(aio_port *port) {
-    int watcher = port->provider.tcp_watcher;
-    if (watcher < 0) return NULL;
-    /* A request that it has read is watched by nothing, until its next look, within 10 ms. */
-    for (uint64_t until = aio_now() + 12000000; !aio_port_may_sleep(port) && aio_now() < until;)
-        aio_port_progress(port);
-    aio_socket *sockets = aio_watched_sockets(watcher, NULL);
-    bool cuts_all = is_transferring(port);
-    for (aio_socket *each = sockets; each; each = each->next)
-        if (cuts_all || aio_is_listening(each->descriptor)) shutdown(each->descriptor, SHUT_RDWR);
+    const aio_provider *provider = &port->provider;
+    if (provider->tcp_watcher < 0) return NULL;
+    aio_socket *accepted = aio_stop_accepting(provider->tcp_address, provider->tcp_address_size);
+    if (is_transferring(port)) aio_shut_down_watched_sockets(provider->tcp_watcher);
     for (int tries = 0; tries < MOST_TRIES && is_transferring(port); tries++)
         aio_port_progress(port);
-    return aio_watched_sockets(watcher, sockets);
+    return accepted;
 }
 
 /* This is the one thing that makes every provider let go of every buffer, and voids every key. The

@@ -30,6 +30,8 @@ cdef extern from "aiocomm/_engine/fabric/fabric.h" nogil:
         size_t inject_size, packet_size, receives
         bint sends_by_itself
         int tcp_watcher
+        const char* tcp_address
+        size_t tcp_address_size
     ctypedef struct aio_port:
         aio_provider provider
     ctypedef struct aio_transfer:
@@ -108,6 +110,7 @@ cdef class Alarm:
 
 cdef class FabricPort(Pollable):
     cdef aio_port port
+    cdef bytes address
     cdef LinkSet link_set
     cdef readonly bint has_descriptor
     cdef Link spinner  # it polls the provider, for as long as it is active

@@ -55,7 +55,7 @@ cdef class FabricPort(Pollable):
         """Take over the provider's objects. Returns false if the receives cannot be posted."""
         cdef size_t fabric, domain, addresses, queue, endpoint, events
         fabric, domain, addresses, queue, endpoint, events = opened.objects
-        terms = opened.terms
+        terms, self.address = opened.terms, opened.address
         cdef aio_provider provider = aio_provider(
             fabric=<void*>fabric, domain=<void*>domain, addresses=<void*>addresses,
             queue=<void*>queue, endpoint=<void*>endpoint, events=<void*>events,
@@ -65,6 +65,7 @@ cdef class FabricPort(Pollable):
             inject_size=terms.inject_size, packet_size=terms.packet_size, receives=terms.receives,
             sends_by_itself=terms.is_hardware,
             tcp_watcher=(terms.is_tcp and opened.wait_descriptor) or -1,
+            tcp_address=self.address, tcp_address_size=len(self.address),
         )
         self.has_descriptor = opened.wait_descriptor is not None
         return aio_port_open(&self.port, &provider)

@@ -2,10 +2,12 @@
 #ifndef AIOCOMM_FABRIC_CALLS_H
 #define AIOCOMM_FABRIC_CALLS_H
 
+#include <dirent.h>
 #include <poll.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -28,6 +30,24 @@ static inline bool aio_has_hung_up(int socket) {
     return poll(&question, 1, 0) > 0;
 }
 
+/* Shut down every IP socket that an epoll descriptor watches, by itself or through others. */
+static inline void aio_shut_down_watched_sockets(int epoll) {
+    char line[256];
+    snprintf(line, sizeof line, "/proc/self/fdinfo/%d", epoll);
+    FILE *watched = fopen(line, "re");
+    if (!watched) return;
+    for (int descriptor; fgets(line, sizeof line, watched);) {
+        struct sockaddr_storage address;
+        socklen_t size = sizeof address;
+        if (sscanf(line, "tfd: %d", &descriptor) != 1) continue;
+        if (getsockname(descriptor, (struct sockaddr *)&address, &size))
+            aio_shut_down_watched_sockets(descriptor);
+        else if (address.ss_family != AF_UNIX)
+            shutdown(descriptor, SHUT_RDWR);
+    }
+    fclose(watched);
+}
+
 typedef struct aio_socket {
     int descriptor;
     ino_t inode;
@@ -39,33 +59,28 @@ static inline ino_t aio_inode_of(int descriptor) {
     return fstat(descriptor, &status) ? 0 : status.st_ino;
 }
 
-/* Add to `found` the IP sockets that an epoll descriptor watches, by itself or through others. */
-static inline aio_socket *aio_watched_sockets(int epoll, aio_socket *found) {
-    char line[256];
-    snprintf(line, sizeof line, "/proc/self/fdinfo/%d", epoll);
-    FILE *watched = fopen(line, "re");
-    if (!watched) return found;
-    for (int descriptor; fgets(line, sizeof line, watched);) {
-        struct sockaddr_storage address;
-        socklen_t size = sizeof address;
-        aio_socket *added;
-        if (sscanf(line, "tfd: %d", &descriptor) != 1) continue;
-        if (getsockname(descriptor, (struct sockaddr *)&address, &size)) {
-            found = aio_watched_sockets(descriptor, found);
-        } else if (address.ss_family != AF_UNIX && (added = malloc(sizeof *added))) {
-            *added = (aio_socket){descriptor, aio_inode_of(descriptor), found};
-            found = added;
+/* Stop the listener at `address`, and list it with the sockets that it has accepted. */
+static inline aio_socket *aio_stop_accepting(const void *address, size_t address_size) {
+    aio_socket *found = NULL, *added;
+    DIR *descriptors = opendir("/proc/self/fd");
+    for (int pass = 0; descriptors && pass < 2; pass++, rewinddir(descriptors)) {
+        for (struct dirent *entry; (entry = readdir(descriptors));) {
+            struct sockaddr_storage own = {0};
+            int descriptor = atoi(entry->d_name), listens = 0;
+            socklen_t size = sizeof own, flag_size = sizeof listens;
+            if (getsockname(descriptor, (struct sockaddr *)&own, &size) || size != address_size ||
+                memcmp(&own, address, size))
+                continue;
+            getsockopt(descriptor, SOL_SOCKET, SO_ACCEPTCONN, &listens, &flag_size);
+            if (listens) shutdown(descriptor, SHUT_RDWR);
+            if (pass == 1 && (added = malloc(sizeof *added))) {
+                *added = (aio_socket){descriptor, aio_inode_of(descriptor), found};
+                found = added;
+            }
         }
     }
-    fclose(watched);
+    if (descriptors) closedir(descriptors);
     return found;
-}
-
-static inline bool aio_is_listening(int socket) {
-    int listens = 0;
-    socklen_t size = sizeof listens;
-    getsockopt(socket, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size);
-    return listens;
 }
 
 /* Close those that are still open, and free the list. */
