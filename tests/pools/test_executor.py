@@ -66,8 +66,8 @@ def test_cancel_succeeds_exactly_for_the_calls_that_never_run(executor, tmp_path
 def test_a_future_says_whether_it_runs_and_shutdown_cancels_the_rest(executor, gate, tmp_path):
     warm_up(executor)
     running = [executor.submit(gate) for _ in range(2)]
+    gate.wait_until_reached(2)  # Or a later call could start while both wait at one process.
     waiting = [executor.submit(log_run, tmp_path / "runs", "ran") for _ in range(500)]
-    gate.wait_until_reached(2)
     assert all(future.running() and not future.cancel() for future in running)
     assert not any(future.running() for future in waiting)
     executor.shutdown(wait=False, cancel_futures=True)
