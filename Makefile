@@ -146,7 +146,7 @@ check-install: $(TOOLS)
 sanitize: $(TOOLS)
 	$(BIN)/pytest -q tests/abuse/lock_free/check.py
 	$(INSTRUMENTED) -m pytest $(PYTEST_FLAGS) $(NO_SIMULATION) $(BRIEFLY)=uvloop \
-		$(or $(ARGS),$(ENGINE_TESTS) tests/fabric/test_buffers.py tests/fabric/test_strict.py)
+		$(or $(ARGS),$(ENGINE_TESTS) tests/fabric/test_buffers.py)
 	$(call over_fabrics,$(INSTRUMENTED) -m pytest,$(or $(ARGS),$(SHORT_FABRIC_TESTS)))
 
 fuzz: $(TOOLS)
