@@ -37,8 +37,10 @@ INSTRUMENTED := .ci/instrumented $(abspath $(BIN))/python
 
 ENGINE_TESTS := $(addprefix tests/,engine core collectives sharing streams transports \
 	insight/test_pending.py security/test_tls_link.py pools/test_client.py pools/test_pool.py)
-NEWEST_TESTS := $(ENGINE_TESTS) $(addprefix tests/,cli dask_comm datatypes federated insight launch \
-	paramserver pools torch_backend test_linux.py test_windows_text.py)
+NEWEST_TESTS := $(addprefix tests/,engine core sharing streams transports cli dask_comm datatypes \
+	$(addprefix collectives/test_,communicator.py failures.py grow.py rendezvous.py shrink.py) \
+	federated insight launch paramserver pools security/test_tls_link.py torch_backend \
+	test_linux.py test_windows_text.py)
 LOWEST_TESTS := $(addprefix tests/,cli collectives/test_communicator.py core/test_endings.py \
 	dask_comm/test_comm.py federated/test_calls.py federated/test_xgboost.py launch/test_spawn.py \
 	$(addprefix engine/test_,codec.py interruptions.py messages.py torch_tensors.py) \

@@ -74,7 +74,7 @@ class WorkerOptions(TypedDict, total=False):
     """What `Worker`, and everything that makes one, takes as keywords."""
 
     shared_memory: Flag
-    fabric: str
+    fabric: str | None
     token: str | bytes | None
     tls: TLS | None
     insecure: Flag
