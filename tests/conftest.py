@@ -80,8 +80,14 @@ def keep_one_loop(items, loop):
 
 
 def can_use_a_fabric(item):
-    if "Network" in item.function.__code__.co_names:
-        return item.config.getoption("fabric") != "shm"  # No partition would cut that.
+    names = item.function.__code__.co_names
+    if item.config.getoption("fabric") == "shm":
+        # A peer that is killed inside one of that provider's locks hangs the others.
+        is_in_one_process = "pair" in item.fixturenames or {"endpoint_pair", "world"} & {*names}
+        if not is_in_one_process or any("process" in name for name in names):
+            return False
+    elif "Network" in names:
+        return True
     parameters = getattr(item, "callspec", None) and item.callspec.params
     return parameters and (
         parameters.get("transport") == "ofi" or parameters.get("placement") in ("tcp", "mixed")

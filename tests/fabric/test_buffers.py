@@ -77,7 +77,9 @@ async def test_a_cancelled_receive_has_let_go_of_its_buffer_and_loses_nothing():
 
 
 @pytest.mark.parametrize("how", ["blocked", "stopped"])
-async def test_a_receive_is_cancelled_though_the_sender_does_not_run(how):
+async def test_a_receive_is_cancelled_though_the_sender_does_not_run(provider, how):
+    if (provider, how) == ("shm", "stopped"):
+        pytest.skip("a peer that is stopped inside a lock of shm's hangs the others")
     sender = """
         send = ep.send(np.full(2 * LARGE, 7, np.uint8))  # It is too large to go before its receive.
         await ep.recv()
