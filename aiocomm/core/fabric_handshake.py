@@ -16,7 +16,7 @@ from aiocomm.core import handshake
 from aiocomm.core.connection import Connection
 from aiocomm.core.handshake import Agreement, Fields
 from aiocomm.transports import UnavailableError, tcp
-from aiocomm.transports.fabric.port import OfiLink
+from aiocomm.transports.fabric.port import OfiLink, Port
 from aiocomm.transports.wireup import HandshakeLink
 
 log = logging.getLogger("aiocomm.fabric")
@@ -42,10 +42,8 @@ class FabricTrial(contextlib.AbstractContextManager["FabricTrial"]):
 
     async def lead(self, introduction: Fields) -> None:
         """Run the rounds on the dialling side, or raise `UnavailableError`."""
-        worker = self._endpoint._worker
-        if worker._fabric is None:
-            raise UnavailableError(worker._why_no_fabric)
-        if (theirs := introduction.optional("fabric", str)) != worker._fabric.provider:
+        provider = self._own_port().provider
+        if (theirs := introduction.optional("fabric", str)) != provider:
             lacking = introduction.required("lacking", dict).get("ofi") or "off"
             why = lacking if theirs is None else f"it uses {theirs}"
             raise UnavailableError(f"the peer: {quote_reason(why)}")
@@ -59,9 +57,7 @@ class FabricTrial(contextlib.AbstractContextManager["FabricTrial"]):
             if self._probe(answer, speaks_first=True) and answer.required("heard", bool):
                 self.has_succeeded = True
                 return
-        raise UnavailableError(
-            f"no packet got through {worker._fabric.provider} within {_PROBING_SECONDS} s"
-        )
+        raise UnavailableError(f"no packet got through {provider} within {_PROBING_SECONDS} s")
 
     async def follow(self, request: Fields) -> None:
         """Answer one round on the listening side."""
@@ -97,14 +93,18 @@ class FabricTrial(contextlib.AbstractContextManager["FabricTrial"]):
         link.on_fallback = on_fallback
         return link
 
-    def _own_link(self) -> OfiLink:
+    def _own_port(self) -> Port:
         worker = self._endpoint._worker
         if worker._fabric is None:
             raise UnavailableError(worker._why_no_fabric)
+        return worker._fabric
+
+    def _own_link(self) -> OfiLink:
+        port = self._own_port()
         if self._link is None:
             local_host = self._handshake.socket.getsockname()[0].removeprefix("::ffff:")
             try:
-                self._link = worker._fabric.new_link(
+                self._link = port.new_link(
                     local_host, self._agreement.segment_size, self._agreement.in_process
                 )
             except OSError as error:
