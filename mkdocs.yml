@@ -129,5 +129,6 @@ nav:
   - Internals:
       - design.md
       - internals/protocol.md
+      - internals/federated.md
       - internals/services.md
       - internals/contributing.md

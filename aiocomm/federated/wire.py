@@ -1,4 +1,4 @@
-"""aiocomm's own federated protocol, on top of messages. See docs/internals/services.md."""
+"""aiocomm's own federated protocol, on top of messages. See docs/internals/federated.md."""
 
 from __future__ import annotations
 
