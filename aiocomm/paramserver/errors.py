@@ -1,6 +1,7 @@
 """The parameter server's own errors."""
 
-from aiocomm.errors import AiocommError, StateError
+from aiocomm.checkpoints.errors import CheckpointError as CheckpointError
+from aiocomm.errors import StateError
 
 
 class UninitializedError(StateError):
@@ -9,7 +10,3 @@ class UninitializedError(StateError):
 
 class AlreadyInitializedError(StateError):
     """`init_param` or `finish_init` was called after a trainer's `finish_init`."""
-
-
-class CheckpointError(AiocommError, OSError):
-    """A checkpoint cannot be written or loaded, or its directory cannot be used."""

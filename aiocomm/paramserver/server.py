@@ -9,11 +9,11 @@ from typing import Self, Unpack
 
 from aiocomm._text import clean_path
 from aiocomm.address import Address
+from aiocomm.checkpoints.directory import CheckpointDirectory
 from aiocomm.core.worker import Worker
 from aiocomm.errors import ConfigError, StateError
 from aiocomm.keywords import Duration, WorkerOptions
-from aiocomm.paramserver.directory import CheckpointDirectory
-from aiocomm.paramserver.service import Service
+from aiocomm.paramserver.service import Service, log
 from aiocomm.units import parse_optional_seconds
 
 
@@ -54,7 +54,7 @@ class ParameterServer:
         if checkpoint_dir == "":
             raise ConfigError("the checkpoint directory's name is empty")
         self._worker = Worker(**options)
-        directory = None if checkpoint_dir is None else CheckpointDirectory(checkpoint_dir)
+        directory = None if checkpoint_dir is None else CheckpointDirectory(checkpoint_dir, log)
         self._service = Service(directory)
         self._cleanup: contextlib.AsyncExitStack | None = None
         self._stopped = asyncio.Event()

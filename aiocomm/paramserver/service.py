@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any
 
+from aiocomm.checkpoints.directory import CheckpointDirectory
 from aiocomm.core.caller import caller
 from aiocomm.core.worker import Endpoint
 from aiocomm.errors import MismatchError, StateError
-from aiocomm.paramserver.directory import CheckpointDirectory
+from aiocomm.paramserver import checkpoint
 from aiocomm.paramserver.errors import UninitializedError
 from aiocomm.paramserver.optimizers import build_optimizer
 from aiocomm.paramserver.serial import SerialExecutor
@@ -48,7 +50,7 @@ class Service:
 
     async def open(self) -> None:
         if self._directory is not None:
-            self._shard = await self._disk.submit(self._directory.open)
+            self._shard = await self._disk.submit(self._directory.open, checkpoint.read)
         if self._shard is not None:
             self._is_sealed = True
             if self._shard.committed:
@@ -224,7 +226,7 @@ class Service:
             self._snapshots_begun += 1
             snapshot = await self._compute.submit(shard.snapshot)
             snapshot.committed |= commits
-            await self._disk.submit(self._directory.save, snapshot)
+            await self._disk.submit(self._directory.save, partial(checkpoint.write, snapshot))
             self._last_snapshot_saved, self._changes_saved = self._snapshots_begun, snapshot.changes
 
 
