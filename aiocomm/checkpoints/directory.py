@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from io import FileIO
 from pathlib import Path
 from typing import TypeVar
@@ -60,8 +60,11 @@ class CheckpointDirectory:
             write(draft)
 
     @contextlib.contextmanager
-    def drafting(self) -> Iterator[Path]:
-        """Give the path for a new file. If the block ends well, that is the newest checkpoint."""
+    def drafting(self, keep: Collection[str] | None = None) -> Iterator[Path]:
+        """Give the path for a new file. If the block ends well, that is the newest checkpoint.
+
+        `keep` names the older files that stay. By default, the one before the newest does.
+        """
         with self._explained("cannot write a checkpoint in"):
             number = max(self.numbered(with_damaged=True), default=0) + 1
             draft = self._scratch / f"checkpoint-{number:08d}.safetensors"
@@ -74,8 +77,9 @@ class CheckpointDirectory:
             finally:
                 shutil.rmtree(self._scratch, ignore_errors=True)
             _sync(self.path)
-            for old in list(self.numbered().values())[:-_KEPT]:
-                old.unlink(missing_ok=True)
+            for old in list(self.numbered().values())[: -_KEPT if keep is None else -1]:
+                if keep is None or old.name not in keep:
+                    old.unlink(missing_ok=True)
 
     def numbered(self, with_damaged: bool = False) -> dict[int, Path]:
         """Return the checkpoints by number, oldest first."""
