@@ -50,13 +50,16 @@ async def test_it_conforms(provider, check):
 
 async def test_with_off_libfabric_is_never_loaded(monkeypatch):
     monkeypatch.delenv("AIOCOMM_FABRIC", raising=False)
+    # Other libraries may come from a folder that is named libfabric.
     body = """
         from aiocomm.testing import endpoint_pair
-        async with endpoint_pair("tcp"):
-            print("libfabric" in open("/proc/self/maps").read())
+        for transport, fabric in ("tcp", {}), ("ofi", {"fabric": TCP}):
+            async with endpoint_pair(transport, **fabric):
+                print("/libfabric.so" in open("/proc/self/maps").read())
     """
-    async with peer_process(body) as process:
-        assert await process.line() == "False"
+    async with peer_process(body, TCP=TCP) as process:
+        assert [await process.line(), await process.line()] == ["False", "True"]
+        assert await process.wait() == 0
 
 
 async def test_without_libfabric_auto_falls_back_and_a_name_is_refused(tmp_path, monkeypatch):
