@@ -3,6 +3,7 @@
 // torch's dispatcher reaches only backends that are written in C++, and its C++ hooks read only
 // futures that hold a list of tensors. That is all that this layer is for. compiled.py builds it.
 
+#include <c10/util/ScopeExit.h>
 #include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -43,15 +44,16 @@ class Work : public c10d::Work {
   void adopt(py::object work) {
     ended_in_call_ = work.attr("is_over").cast<bool>() && work.attr("error").is_none();
     work_.object = std::move(work);
-    if (recordFunctionEndCallback_) {
-      getFuture();  // A profiler is running, and must hear when the work ends.
+    is_profiled_ = bool(recordFunctionEndCallback_);
+    if (is_profiled_) {
+      getFuture();  // The profiler must hear when the work ends, even if nobody waits for it.
     }
   }
 
   bool wait(milliseconds timeout) override {
     if (!ended_in_call_) {
       Gil gil;
-      work_.object.attr("wait")(timeout.count() ? py::cast(timeout) : py::none());
+      ask<bool>("wait", timeout.count() ? py::cast(timeout) : py::none());
     }
     synchronize();
     return true;
@@ -86,10 +88,20 @@ class Work : public c10d::Work {
   }
 
  private:
-  template <typename Answer>
-  Answer ask(const char* method) const {
+  template <typename Answer, typename... Arguments>
+  Answer ask(const char* method, const Arguments&... arguments) const {
     Gil gil;
-    return work_.object.attr(method)().template cast<Answer>();
+    auto afterwards = c10::make_scope_exit([this] { const_cast<Work*>(this)->tell_profiler(); });
+    return work_.object.attr(method)(arguments...).template cast<Answer>();
+  }
+
+  // A caller that has seen the work end may stop the profiler, which frees the record that `finish`
+  // writes to. So that cannot be left to the thread that completes futures.
+  void tell_profiler() {
+    if (is_profiled_ && work_.object.attr("is_over").cast<bool>()) {
+      py::gil_scoped_release released;  // That thread may be in `finish` too, and need the GIL.
+      finish();
+    }
   }
 
   void complete() {
@@ -111,6 +123,7 @@ class Work : public c10d::Work {
 
   Held work_;
   bool ended_in_call_ = false;  // and well, so that waiting needs no GIL
+  bool is_profiled_ = false;
   intrusive_ptr<Future> future_;
 };
 

@@ -1,6 +1,9 @@
 """The parts of torch that need a backend to be one of the dispatcher's own."""
 
 import copy
+import functools
+import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -187,3 +190,30 @@ def shortens_its_timeout(rank, size):
 
 def test_the_timeout_can_be_changed(run_ranks):
     assert run_ranks(shortens_its_timeout, 2, timeout=1000) == [None, 0]
+
+
+def profile_a_receive(finds_it_over, rank, size):
+    if rank == 1:
+        for _ in range(2):
+            dist.barrier()
+            dist.send(torch.ones(2), 0)
+        return None
+    # This keeps the thread that completes futures busy.
+    may_go_on = threading.Event()
+    dist.irecv(torch.zeros(2), 1).get_future().then(lambda _: may_go_on.wait())
+    dist.barrier()
+    with torch.profiler.profile() as profile:
+        work = dist.irecv(torch.zeros(2), 1)
+        dist.barrier()
+        while not getattr(work, finds_it_over)():
+            time.sleep(0.001)
+        with torch.profiler.record_function("afterwards"):
+            may_go_on.set()
+        work.get_future().wait()
+    times = {event.name: event.time_range for event in profile.events()}
+    return times["afterwards"].start - times["aiocomm:recv"].end
+
+
+@pytest.mark.parametrize("finds_it_over", ["wait", "is_completed", "result"])
+def test_the_profiler_hears_of_an_end_before_the_caller_can_stop_it(run_ranks, finds_it_over):
+    assert run_ranks(functools.partial(profile_a_receive, finds_it_over), size=2)[0] >= 0
