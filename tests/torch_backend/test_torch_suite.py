@@ -25,5 +25,6 @@ def test_the_backend_passes_what_gloo_passes():
     ours = outcomes("aiocomm")
     failed = [name for name in ours if ours[name].startswith("failed") and name not in DO_NOT_APPLY]
     theirs = outcomes("gloo", *failed) if failed else {}
-    assert {name: ours[name] for name in failed if theirs[name] == "passed"} == {}
+    if only_ours := [f"{name} {ours[name]}" for name in failed if theirs[name] == "passed"]:
+        pytest.fail("\n\n".join(only_ours), pytrace=False)
     assert list(ours.values()).count("passed") >= 80

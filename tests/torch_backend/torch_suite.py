@@ -48,11 +48,23 @@ def load_suite(backend):
     return Suite
 
 
+def run_with_output(case: unittest.TestCase, result: unittest.TestResult) -> str:
+    """Return what the case and its ranks have written to stderr."""
+    with tempfile.TemporaryFile() as output, open(os.dup(2)) as stderr:
+        os.dup2(output.fileno(), 2)
+        try:
+            unittest.TestSuite([case]).run(result)
+        finally:
+            os.dup2(stderr.fileno(), 2)
+        output.seek(0)
+        return output.read().decode(errors="replace")
+
+
 def outcome_of(case):
-    result = unittest.TestResult()
-    unittest.TestSuite([case]).run(result)
+    output = run_with_output(case, result := unittest.TestResult())
     if problems := result.errors + result.failures:
-        return "failed: " + problems[0][1][-1500:]
+        # Of an error before or after the test's body, torch reports only the exit code.
+        return f"failed: {problems[0][1][-1500:]}\nThe ranks' stderr:\n{output[-6000:]}"
     return "skipped" if result.skipped else "passed"
 
 
