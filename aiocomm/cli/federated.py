@@ -32,6 +32,9 @@ from aiocomm.federated import FederatedServer
     metavar="P",
     help="Also serve stock XGBoost workers here. 0 picks a free port.",
 )
+@click.option(
+    "--checkpoint-dir", metavar="DIR", help="Save the job here, and resume it after a restart."
+)
 @server_options
 def federated(names: str | None, options: dict[str, Any], **settings: Any) -> None:
     """Run a federated server, job after job.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,23 +52,28 @@ def to_reduce(payload: Payload, reduction: Reduction, target: Operand | None = N
 class Aggregate:
     """A round's result, which is computed in short steps so that the loop can run between them.
 
-    `payloads` is ready once `steps` is exhausted. Sums overwrite the first input, and the others
-    are freed after the last step.
+    `payloads` is ready once `steps` is exhausted.
     """
 
-    def __init__(self, inputs: list[Input]) -> None:
-        first = inputs[0]
-        self.payloads = [each.payload for each in inputs if each.payload is not None]
-        self.steps: Iterator[None] = iter(())
-        if first.reduction is not None:
-            sources = [payload.contents for payload in self.payloads]
-            target = sources[0] if first.target is None else first.target
-            self.payloads = [Payload(self.payloads[0].envelope, target)]
-            self.steps = _reduce(first.reduction, target, sources)
-        elif first.signature[0] == "average":
-            del self.payloads[1:]
-            self.steps = _average(first.arrays, [each for each in inputs if each.weight])
-        self.nbytes = sum(payload.contents.nbytes for payload in self.payloads)
+    def __init__(self, payloads: list[Payload], steps: Iterable[None] = ()) -> None:
+        self.payloads = payloads
+        self.steps = iter(steps)
+        self.nbytes = sum(payload.contents.nbytes for payload in payloads)
+
+
+def aggregate(inputs: list[Input]) -> Aggregate:
+    """Sums overwrite the first input, and the others are freed after the last step."""
+    first = inputs[0]
+    payloads = [each.payload for each in inputs if each.payload is not None]
+    if first.reduction is not None:
+        sources = [payload.contents for payload in payloads]
+        target = sources[0] if first.target is None else first.target
+        steps = _reduce(first.reduction, target, sources)
+        return Aggregate([Payload(payloads[0].envelope, target)], steps)
+    if first.signature[0] == "average":
+        steps = _average(first.arrays, [each for each in inputs if each.weight])
+        return Aggregate(payloads[:1], steps)
+    return Aggregate(payloads)
 
 
 def _reduce(reduction: Reduction, target: Operand, sources: list[Operand]) -> Iterator[None]:

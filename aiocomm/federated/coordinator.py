@@ -10,17 +10,25 @@ from collections.abc import Collection, Sequence
 
 from aiocomm.errors import AuthenticationError
 from aiocomm.federated.aggregation import Input, Payload
+from aiocomm.federated.checkpoint import Checkpoint, Store
 from aiocomm.federated.log import JobLog
 from aiocomm.federated.rounds import Outcome, Rounds
+from aiocomm.federated.saver import Saver
 
 _WAIT_FOR_JOB_END_SECONDS = 2.0
 
 
 class Coordinator:
-    """Drives `rounds` for one port. `timeout` is a round's, and `label` names a job in the log."""
+    """Drives `rounds` for one port. `timeout` is a round's, and `label` names a job in the log.
 
-    def __init__(self, rounds: Rounds, timeout: float | None, label: str = "job") -> None:
+    With a `store`, whoever answers a party must first await `saver.wait_until_saved()`.
+    """
+
+    def __init__(
+        self, rounds: Rounds, timeout: float | None, label: str = "job", store: Store | None = None
+    ) -> None:
         self.rounds = rounds
+        self.saver = None if store is None else Saver(store, rounds, self._take_checkpoint)
         self.log = JobLog(rounds.world_size)
         self._timeout = timeout
         self._label = label
@@ -31,6 +39,11 @@ class Coordinator:
         self._job = rounds.job
         self._job_ended = asyncio.Event()
         self._arithmetic = asyncio.Lock()
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.rounds.resume(checkpoint.job)
+        self._job = self.rounds.job
+        self.log.event(logging.INFO, "%s resumes at round %d", self._name, self.rounds.number)
 
     def join(self, rank: int, session: bytes, resuming: bool = False) -> None:
         self.rounds.join(rank, session, resuming)
@@ -92,10 +105,17 @@ class Coordinator:
         return waiter
 
     async def payloads_of(self, outcome: Outcome) -> list[Payload]:
-        """Compute the round's result, one step in each turn of the loop, or raise its error."""
+        """Return the round's result, or raise its error."""
+        await self._compute(outcome)
+        if isinstance(outcome.result, Exception):
+            raise copy.copy(outcome.result)
+        return outcome.result.payloads
+
+    async def _compute(self, outcome: Outcome) -> None:
+        """Finish the round's arithmetic, one step in each turn of the loop."""
         result = outcome.result
         if isinstance(result, Exception):
-            raise copy.copy(result)
+            return
         # Any caller continues the computation, so it does not depend on one party's connection.
         async with self._arithmetic:
             try:
@@ -103,9 +123,12 @@ class Coordinator:
                     await asyncio.sleep(0)
             except MemoryError:
                 outcome.result = MemoryError(f"the server had no memory for round {outcome.number}")
-        if isinstance(outcome.result, Exception):
-            raise copy.copy(outcome.result)
-        return result.payloads
+
+    async def _take_checkpoint(self) -> Checkpoint:
+        state = self.rounds.state()
+        for outcome in filter(None, (*state.closed, state.latest)):
+            await self._compute(outcome)
+        return Checkpoint(state)
 
     @property
     def _name(self) -> str:
@@ -119,6 +142,8 @@ class Coordinator:
             self._job = self.rounds.job
             self._job_ended.set()
             self._job_ended = asyncio.Event()
+        if self.saver is not None:
+            self.saver.save_soon()
 
     def _on_timer(self) -> None:
         # One timer serves many quick rounds, which is cheaper than a timer for each.
@@ -138,6 +163,9 @@ class Coordinator:
             if not waiter.done():
                 waiter.set_result(outcome)
         self._waiters.clear()
+        self._log_outcome(outcome, seconds)
+
+    def _log_outcome(self, outcome: Outcome, seconds: float) -> None:
         if isinstance(outcome.result, Exception):
             self.log.event(logging.WARNING, "%s: %s", self._name, outcome.result)
         else:

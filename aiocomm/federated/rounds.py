@@ -25,6 +25,11 @@ A party's state           join, new session   join, same session   drop      lea
 A RETURNED party has restarted, or is early for the next job. It becomes a MEMBER when a round
 closes or it catches up. The job ends when all have LEFT, or when a party has RETURNED and no MEMBER
 remains. The RETURNED parties then begin the next job, and keep the inputs that they have submitted.
+
+A durable job must survive the crash of every process, so it ends only when its parties leave. There
+a party that drops is *awaited*: it keeps its state until a round succeeds without it, and only then
+becomes DROPPED. A new session may take its place. After a restart, those who had not gone are
+awaited.
 """
 
 from __future__ import annotations
@@ -32,11 +37,11 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from aiocomm.errors import AbortedError, ConfigError, MismatchError, StateError
-from aiocomm.federated.aggregation import Aggregate, Input
+from aiocomm.federated.aggregation import Aggregate, Input, aggregate
 
 REMEMBERED_ROUNDS = 16
 _SMALL_RESULT_BYTES = 64 << 10  # A larger result is remembered for one round only.
@@ -50,15 +55,20 @@ class PartyState(enum.Enum):
     LEFT = enum.auto()
 
 
-_CONNECTED = (PartyState.MEMBER, PartyState.RETURNED)
+_PRESENT = (PartyState.MEMBER, PartyState.RETURNED)
 
 
 @dataclass(slots=True)
-class _Party:
+class Party:
     session: bytes
     state: PartyState
     offset: int  # The round's number minus the party's call number.
     left_in_order: bool = False
+    is_awaited: bool = False
+
+    @property
+    def is_connected(self) -> bool:
+        return self.state in _PRESENT and not self.is_awaited
 
 
 @dataclass(slots=True, eq=False)
@@ -77,10 +87,26 @@ class Outcome:
         return self.signature[0]
 
 
+class JobState(NamedTuple):
+    """All that a server needs to resume a job. Parties submit to the open round again."""
+
+    job: int
+    number: int
+    parties: dict[int, Party]
+    closed: list[Outcome]
+    latest: Outcome | None
+
+
 class Rounds:
     """The parties and rounds of a server's current job."""
 
-    def __init__(self, world_size: int, quorum: int | None = None, replays: bool = True) -> None:
+    def __init__(
+        self,
+        world_size: int,
+        quorum: int | None = None,
+        replays: bool = True,
+        is_durable: bool = False,
+    ) -> None:
         """Turn `replays` off if the protocol never repeats a call. No result is then kept."""
         self.world_size = world_size
         self.job = 1
@@ -88,11 +114,24 @@ class Rounds:
         """The number of the open round."""
         self.inputs: dict[int, Input] = {}
         """The inputs to the open round, by rank."""
+        self.revision = 0
+        """It rises whenever `state` changes."""
+        self.is_durable = is_durable
         self._quorum = quorum or world_size
         self._replays = replays
-        self._parties: dict[int, _Party] = {}
+        self._parties: dict[int, Party] = {}
         self._closed: dict[int, Outcome] = {}
         self._latest: Outcome | None = None
+
+    def state(self) -> JobState:
+        parties = {rank: replace(party) for rank, party in self._parties.items()}
+        return JobState(self.job, self.number, parties, [*self._closed.values()], self._latest)
+
+    def resume(self, state: JobState) -> None:
+        self.job, self.number, self._parties, closed, self._latest = state
+        self._closed = {outcome.number: outcome for outcome in closed}
+        for party in self._parties.values():
+            party.is_awaited = party.state in _PRESENT
 
     # Parties.
 
@@ -102,27 +141,35 @@ class Rounds:
             raise ConfigError(f"rank must be from 0 to {self.world_size - 1}, not {rank}")
         party = self._parties.get(rank)
         if party is not None and party.session == session:
-            if party.state not in _CONNECTED:
-                party.state = PartyState.MEMBER
+            party.is_awaited = False
+            if party.state in _PRESENT:
+                return
+            party.state = PartyState.MEMBER
         elif resuming:
             raise AbortedError(
                 f"rank {rank} lost its place while it was disconnected: the server restarted, the "
                 "job ended, or another party took the rank; make a new FederatedCommunicator"
             )
         elif party is None:
-            self._parties[rank] = _Party(session, PartyState.MEMBER, self._skip_failures(1) - 1)
-        elif party.state in _CONNECTED:
+            self._parties[rank] = Party(session, PartyState.MEMBER, self._skip_failures(1) - 1)
+        elif party.is_connected:
             raise ConfigError(f"rank {rank} is connected already; give each party its own rank")
         else:
-            has_left = party.state is PartyState.LEFT
-            self._parties[rank] = _Party(session, PartyState.RETURNED, self.number - 1, has_left)
+            state = party.state if party.is_awaited else PartyState.RETURNED
+            has_left = party.state is PartyState.LEFT or (party.is_awaited and party.left_in_order)
+            self._parties[rank] = Party(session, state, self.number - 1, has_left)
             self.withdraw(rank)
             self._end_job_if_over()
+        self.revision += 1
 
     def depart(self, rank: int, in_order: bool) -> None:
         """Note that a party's connection has ended. Its input to the open round still counts."""
-        self._parties[rank].state = PartyState.LEFT if in_order else PartyState.DROPPED
-        if not any(party.state in _CONNECTED for party in self._parties.values()):
+        if self.is_durable and not in_order:
+            self._parties[rank].is_awaited = True
+        else:
+            self._parties[rank].state = PartyState.LEFT if in_order else PartyState.DROPPED
+            self.revision += 1
+        if not any(party.is_connected for party in self._parties.values()):
             # The inputs must not reach another job. A party that reconnects submits its own again.
             self.inputs.clear()
         self._end_job_if_over()
@@ -143,6 +190,7 @@ class Rounds:
             number = self.number
         party = self._parties[rank]
         party.state, party.offset = PartyState.MEMBER, number - next_call
+        self.revision += 1
         return self._latest
 
     # Rounds.
@@ -165,7 +213,9 @@ class Rounds:
             and latest.number >= number
             and latest.signature == signature
         ):
-            party.offset = latest.number - call
+            if latest.number > number:
+                party.offset = latest.number - call
+                self.revision += 1
             return latest
         past = self._closed.get(number)
         if past is not None and (isinstance(past.result, Exception) or past.signature == signature):
@@ -187,17 +237,29 @@ class Rounds:
         """Close the open round, because it is complete or its deadline has come."""
         ranks = tuple(sorted(self.inputs))
         inputs = [self.inputs[rank] for rank in ranks]
-        result = self._find_error(ranks, inputs) or Aggregate(inputs)
-        outcome = Outcome(self.number, inputs[0].signature, ranks, result)
+        result = self.find_error(ranks, inputs) or aggregate(inputs)
+        return self.close_with(inputs[0].signature, ranks, result)
+
+    def close_with(
+        self, signature: tuple[str, ...], ranks: tuple[int, ...], result: Aggregate | Exception
+    ) -> Outcome:
+        outcome = Outcome(self.number, signature, ranks, result)
         self._remember(outcome)
         self.number += 1
+        self.revision += 1
         self.inputs.clear()
-        for party in self._parties.values():
+        for rank, party in self._parties.items():
             if party.state is PartyState.RETURNED:
                 party.state = PartyState.MEMBER
+            if party.is_awaited and rank not in ranks and isinstance(result, Aggregate):
+                party.state, party.is_awaited = PartyState.DROPPED, False
         return outcome
 
-    def _find_error(self, ranks: tuple[int, ...], inputs: list[Input]) -> Exception | None:
+    def parties_needed(self, kind: str) -> int:
+        return self._quorum if kind == "average" else self.world_size
+
+    def find_error(self, ranks: tuple[int, ...], inputs: list[Input]) -> Exception | None:
+        """Return why the open round cannot succeed with these ranks' inputs, if it cannot."""
         first = inputs[0].signature
         for rank, other in zip(ranks, inputs, strict=True):
             if other.signature != first:
@@ -207,8 +269,7 @@ class Rounds:
                     f"{rank} {theirs}. Every rank must make the same calls in the same order, "
                     "with the same dtype and size."
                 )
-        averages = first[0] == "average"
-        needed = self._quorum if averages else self.world_size
+        needed = self.parties_needed(first[0])
         if len(ranks) < needed:
             missing = name_ranks(set(range(self.world_size)).difference(ranks))
             short = f", short of its quorum of {needed}" if needed < self.world_size else ""
@@ -216,7 +277,7 @@ class Rounds:
                 f"round {self.number} ({first[0]}) reached its deadline without {missing}{short}; "
                 "check on those parties, or raise the server's round timeout"
             )
-        if averages and not any(each.weight for each in inputs):
+        if first[0] == "average" and not any(each.weight for each in inputs):
             return MismatchError(f"round {self.number} has no average: every weight is 0")
         return None
 
@@ -246,7 +307,7 @@ class Rounds:
         ):
             return
         self._parties = {
-            rank: _Party(party.session, PartyState.MEMBER, 0)
+            rank: Party(party.session, PartyState.MEMBER, 0, is_awaited=party.is_awaited)
             for rank, party in self._parties.items()
             if party.state is PartyState.RETURNED
         }

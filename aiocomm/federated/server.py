@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib.util
 import operator
+import os
 from collections.abc import Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Self, Unpack
 
-from aiocomm._text import clean
+from aiocomm._text import clean, clean_path
 from aiocomm.address import Address
 from aiocomm.collectives.ranks import check_place
 from aiocomm.core.worker import Worker
-from aiocomm.errors import ConfigError, NotSupportedError, StateError
+from aiocomm.errors import AbortedError, ConfigError, NotSupportedError, StateError
+from aiocomm.federated.checkpoint import Store
 from aiocomm.federated.coordinator import Coordinator
 from aiocomm.federated.rounds import Rounds
 from aiocomm.federated.sessions import Sessions
@@ -27,8 +30,8 @@ if TYPE_CHECKING:
 class FederatedServer:
     """A server that runs rounds for `world_size` parties, job after job.
 
-    The constructor checks its arguments, and `async with` starts the server. It keeps nothing on
-    disk. It sees every party's input, and logs to `aiocomm.federated`.
+    The constructor checks its arguments, and `async with` starts the server. It logs to
+    `aiocomm.federated`.
 
     Args:
         world_size: The number of parties.
@@ -39,6 +42,9 @@ class FederatedServer:
         names: The name that each rank's certificate must have. It needs `tls`. Without it, anyone
             who passes the handshake may take any free rank.
         xgboost_port: A second port, for unmodified XGBoost workers. 0 picks a free one.
+        checkpoint_dir: The directory in which it saves the job before it answers any party, and
+            from which it resumes. It is made if need be. Fix `port` too, so that the parties find
+            the server again. XGBoost's jobs are not saved.
         **options: The options of the server's `Worker`.
 
     Raises:
@@ -57,6 +63,7 @@ class FederatedServer:
         names: Sequence[str] | None = None,
         *,
         xgboost_port: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
         **options: Unpack[WorkerOptions],
     ) -> None:
         _, self._world_size = check_place(0, world_size)
@@ -68,6 +75,10 @@ class FederatedServer:
             raise ConfigError(f"quorum must be from 1 to {self._world_size}, not {quorum}")
         if quorum is not None and self._round_timeout is None:
             raise ConfigError("a quorum takes effect at the deadline, so it needs a round_timeout")
+        directory = None if checkpoint_dir is None else clean_path(checkpoint_dir)
+        if directory == "":
+            raise ConfigError("checkpoint_dir is an empty name")
+        self._store = None if directory is None else Store(directory, self._world_size)
         self._worker = Worker(**options)
         self._names = None if names is None else self._check_names(names)
         if xgboost_port is not None and importlib.util.find_spec("grpc") is None:
@@ -75,6 +86,7 @@ class FederatedServer:
                 "the XGBoost port needs grpcio; install aiocomm with its `xgboost` extra"
             )
         self._entered = False
+        self._coordinator: Coordinator | None = None
         self._sessions: Sessions | None = None
         self._serving: asyncio.Task[None] | None = None
         self._xgboost: XGBoostPort | None = None
@@ -124,7 +136,8 @@ class FederatedServer:
     async def close(self) -> None:
         """Send the results of closed rounds, fail the open one, and disconnect every party.
 
-        The parties' calls then raise `EndpointClosedError`. Closing again does nothing.
+        The parties' calls then raise `EndpointClosedError`. With `checkpoint_dir`, the open round
+        does not fail, and the parties wait for the server to come back. Closing again does nothing.
 
         Raises:
             TimeoutError: A party had not taken its result after `close_timeout`.
@@ -144,7 +157,8 @@ class FederatedServer:
             StateError: The server was started or closed before.
             ConfigError: `host` is unknown, or is beyond loopback and unprotected; or the XGBoost
                 port cannot be opened.
-            OSError: `port` is in use.
+            OSError: `port` is in use; or `checkpoint_dir` is in use, cannot be read, or holds a
+                checkpoint that is damaged or is of another kind of job.
 
         Cancellation:
             Cancelling closes the server.
@@ -152,7 +166,12 @@ class FederatedServer:
         if self._entered:
             raise StateError("a server starts only once; make a new one")
         self._entered = True
+        rounds = Rounds(self._world_size, self._quorum, is_durable=self._store is not None)
+        coordinator = Coordinator(rounds, self._round_timeout, store=self._store)
+        self._coordinator = coordinator
         try:
+            if coordinator.saver is not None and (checkpoint := await coordinator.saver.open()):
+                coordinator.resume(checkpoint)
             if self._xgboost_wanted is not None:
                 from aiocomm.federated.xgboost_port import XGBoostPort
 
@@ -163,8 +182,7 @@ class FederatedServer:
         except BaseException as error:
             await self._shut_down(type(error))
             raise
-        rounds = Rounds(self._world_size, self._quorum)
-        self._sessions = Sessions(Coordinator(rounds, self._round_timeout), self._names)
+        self._sessions = Sessions(coordinator, self._names)
         self._serving = asyncio.create_task(self._worker.serve(self._sessions.handle))
         return self
 
@@ -183,19 +201,28 @@ class FederatedServer:
     async def _shut_down(self, failure: type[BaseException] | None) -> None:
         self._entered = True
         if self._worker._abort_if_loop_has_ended():
+            if self._store is not None:
+                self._store.close()
             return
-        if self._serving is not None:
-            self._serving.cancel()
-        if self._sessions is not None:
-            self._sessions.stop()
-        try:
-            await self._worker.__aexit__(failure, None, None)
-        finally:
-            if self._xgboost is not None:
-                await self._xgboost.stop(0 if failure else self._worker.get_option("close_timeout"))
+        grace = 0 if failure else self._worker.get_option("close_timeout")
+        # The stack runs every step, from the last to the first, even if one is cancelled.
+        async with contextlib.AsyncExitStack() as steps:
+            steps.callback(self._closed.set)
+            if self._coordinator is not None and self._coordinator.saver is not None:
+                steps.push_async_callback(self._coordinator.saver.close)
             if self._serving is not None:
-                await asyncio.wait([self._serving])
-            self._closed.set()
+                steps.push_async_callback(asyncio.wait, [self._serving])
+            if self._xgboost is not None:
+                steps.push_async_callback(self._xgboost.stop, grace)
+            # An orderly close would tell the parties of a saved job not to come back.
+            ending = failure if self._store is None else AbortedError
+            steps.push_async_callback(self._worker.__aexit__, ending, None, None)
+            if self._serving is not None:
+                steps.callback(self._serving.cancel)
+            if self._sessions is not None:
+                self._sessions.stop()
+                if self._store is not None and failure is None:
+                    await self._sessions.wait_stopped(grace)
 
     def _check_started(self) -> None:
         if self._serving is None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from aiocomm._fast import Operand, recycled_array
 from aiocomm._kernels.reduce import Reduction, find_reduction
+from aiocomm.checkpoints.errors import CheckpointError
 from aiocomm.core.worker import Endpoint
 from aiocomm.errors import (
     AiocommError,
@@ -45,6 +46,7 @@ class _Session:
     endpoint: Endpoint
     rank: int = -1
     id: bytes = b""
+    is_resuming: bool = False
     is_owed_answer: bool = False
     inbox: bytearray = field(default_factory=lambda: bytearray(wire.MAX_CALL_BYTES))
     gone: asyncio.Event = field(default_factory=asyncio.Event)
@@ -56,6 +58,7 @@ class Sessions:
     def __init__(self, coordinator: Coordinator, names: Sequence[str] | None) -> None:
         self._coordinator = coordinator
         self._world_size = coordinator.rounds.world_size
+        self._saver = coordinator.saver
         self._names = names
         self._log = coordinator.log.event
         self._by_rank: dict[int, _Session] = {}
@@ -70,15 +73,19 @@ class Sessions:
             if not session.is_owed_answer:
                 handler.cancel()
 
+    async def wait_stopped(self, timeout: float | None) -> None:
+        if self._handlers:
+            await asyncio.wait(self._handlers.values(), timeout=timeout)
+
     async def handle(self, endpoint: Endpoint) -> None:
         """Admit a party and answer its calls, until it leaves or is refused."""
         handler, session = asyncio.current_task(), _Session(endpoint)
-        if handler is None or self._is_stopping:
-            return
+        assert handler is not None
         self._handlers[session] = handler
         try:
-            await self._admit(session)
-            await self._serve(session)
+            if not self._is_stopping:
+                await self._admit(session)
+                await self._serve(session)
         except (EndpointClosedError, PeerFailedError):
             pass
         except (AiocommError, MemoryError, TimeoutError) as error:
@@ -91,7 +98,11 @@ class Sessions:
             with contextlib.suppress(ConnectionError, LimitError):
                 await wire.send(endpoint, ["expelled", *wire.describe_error(error)])
         finally:
-            del self._handlers[session]
+            try:
+                if self._is_stopping and self._saver is not None:
+                    await _break_off(endpoint)
+            finally:
+                del self._handlers[session]
 
     # Joining and leaving.
 
@@ -102,7 +113,7 @@ class Sessions:
             raise TimeoutError(f"it did not join within {_JOIN_SECONDS:g} s") from None
         match request:
             case ["join", wire.VERSION, int(rank), int(size), bytes(key), bool(resuming), *_]:
-                session.rank, session.id = rank, key
+                session.rank, session.id, session.is_resuming = rank, key, resuming
             case ["join", int(version), *_] if version != wire.VERSION:
                 raise ProtocolError(
                     f"the party speaks version {version} of the federated protocol and the server "
@@ -160,6 +171,9 @@ class Sessions:
                     "left" if in_order else "lost its connection",
                 )
                 self._coordinator.depart(session.rank, in_order)
+            elif self._saver and isinstance(session.endpoint._receive_error, EndpointClosedError):
+                # It left just before the stop. A finished job must not be resumed.
+                self._coordinator.depart(session.rank, in_order=True)
         session.gone.set()
 
     # Calls.
@@ -168,6 +182,8 @@ class Sessions:
     # times as long, which shows in a small round.
 
     async def _answer_calls(self, session: _Session) -> None:
+        if self._saver is not None and not session.is_resuming:
+            await self._saver.wait_until_saved()
         await wire.send(session.endpoint, ["welcome", wire.VERSION])
         while not self._is_stopping:
             match await self._read(session):
@@ -201,6 +217,8 @@ class Sessions:
         except (StateError, NotSupportedError, EndpointClosedError) as error:
             if not self._is_stopping:
                 self._log(logging.WARNING, "refused a call: %s", wire.printable(str(error)))
+            elif self._saver is not None:
+                return  # The party repeats its call when the server is back.
             await wire.send(session.endpoint, ["refused", *wire.describe_error(error)])
         else:
             has_result = kind == "broadcast" and terms == [session.rank, False]
@@ -261,6 +279,12 @@ class Sessions:
     async def _answer(
         self, session: _Session, outcome: Outcome | None, has_result: bool = False
     ) -> None:
+        if self._saver is not None:
+            try:
+                await self._saver.wait_until_saved()
+            except CheckpointError as error:
+                # A refused call keeps its number, so the party gets the result by calling again.
+                return await wire.send(session.endpoint, ["refused", *wire.describe_error(error)])
         if outcome is None:
             return await wire.send(session.endpoint, ["result", 0, [], ["barrier"]])
         limit = session.endpoint._max_message_bytes
@@ -278,6 +302,15 @@ class Sessions:
             return wire.encode(["failed", *place, *wire.describe_error(error)], (), limit)
         what = outcome.signature[: 2 if outcome.kind == "allreduce" else 1]
         return wire.encode(["result", *place, what], () if has_result else payloads, limit)
+
+
+async def _break_off(endpoint: Endpoint) -> None:
+    """Deliver what was sent, and abort. After an orderly close, the party would not come back."""
+    try:
+        with contextlib.suppress(ConnectionError, StateError):
+            await endpoint.flush()
+    finally:
+        endpoint.abort()
 
 
 async def _ends_in_order(endpoint: Endpoint) -> bool:

@@ -13,6 +13,7 @@ from aiocomm import errors
 from aiocomm._fast import ExchangePlan, Operand, Request
 from aiocomm._kernels.reduce import REDUCTION_TYPES
 from aiocomm.arrays import build_dtype
+from aiocomm.checkpoints.errors import CheckpointError
 from aiocomm.core.worker import Endpoint
 from aiocomm.errors import ProtocolError
 from aiocomm.federated.aggregation import Payload
@@ -42,6 +43,7 @@ _ERRORS: dict[str, type[Exception]] = {
         errors.NotSupportedError,
         errors.ProtocolError,
         errors.StateError,
+        CheckpointError,
         MemoryError,
         TimeoutError,
     )

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -60,3 +61,38 @@ def python(*arguments, stderr=None):
 
 def tls_flags(tls):
     return ["--tls-cert", tls.cert, "--tls-key", tls.key, "--tls-ca", tls.ca]
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """A port that no other test is given, even while its server is down."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+class Site:
+    """Where one server after another listens at the same port."""
+
+    def __init__(self, size, **settings):
+        self.server = None
+        self._make = lambda: FederatedServer(size, **settings)
+
+    async def restart(self):
+        if self.server:
+            await self.server.close()
+        self.server = await self._make().__aenter__()
+
+
+@contextlib.asynccontextmanager
+async def restartable(directory, size=3, transport="tcp", **settings):
+    """Like `federation`, with a `Site` whose servers share a checkpoint directory."""
+    secure = {"secure_aggregation": True} if settings.get("secure_aggregation") else {}
+    async with contextlib.AsyncExitStack() as stack:
+        port = stack.enter_context(reserved_port())
+        site = Site(size, port=port, checkpoint_dir=directory, **settings)
+        await site.restart()
+        stack.push_async_callback(lambda: site.server.close())
+        parties = [party(site.server, rank, size, transport, **secure) for rank in range(size)]
+        yield site, [await stack.enter_async_context(each) for each in parties]

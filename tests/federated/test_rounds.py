@@ -6,7 +6,7 @@ import pytest
 from aiocomm import AbortedError, ConfigError, MismatchError, StateError
 from aiocomm._fast import Operand
 from aiocomm._kernels.reduce import find_reduction
-from aiocomm.federated.aggregation import Aggregate, Input, Payload, to_reduce
+from aiocomm.federated.aggregation import Aggregate, Input, Payload, aggregate, to_reduce
 from aiocomm.federated.rounds import REMEMBERED_ROUNDS, Rounds
 
 AVERAGE, BARRIER = Input(("average",)), Input(("barrier",))
@@ -139,7 +139,7 @@ def test_catching_up_goes_on_after_the_average_and_past_failed_rounds():
 def test_a_large_round_is_worked_out_in_short_steps_over_its_first_input(kind):
     arrays = [np.full(1 << 21, rank, np.float32) for rank in range(3)]
     payloads = [Payload(b"", Operand(array)) for array in arrays]
-    result = Aggregate(
+    result = aggregate(
         [
             to_reduce(payload, find_reduction(np.float32, "avg"))
             if kind == "allreduce"
