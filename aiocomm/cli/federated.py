@@ -35,6 +35,9 @@ from aiocomm.federated import FederatedServer
 @click.option(
     "--checkpoint-dir", metavar="DIR", help="Save the job here, and resume it after a restart."
 )
+@click.option(
+    "--secure-aggregation", is_flag=True, help="Learn only sums and averages, and no party's input."
+)
 @server_options
 def federated(names: str | None, options: dict[str, Any], **settings: Any) -> None:
     """Run a federated server, job after job.

@@ -119,9 +119,14 @@ def _average_part(
         total = terms[0]
         find_reduction(total.dtype, "sum").apply(total, terms)
         total.view(np.float64)[:] /= sum(weights)
-        if target.dtype.kind in "biu":
-            np.rint(total, out=total)
-            if target.itemsize == 8:
-                # The largest 64-bit integers round up in float64, out of their type's range.
-                np.minimum(total, np.nextafter(float(np.iinfo(target.dtype).max), 0), out=total)
-        target[:] = total
+        store_rounded(target, total)
+
+
+def store_rounded(target: NDArray[Any], values: NDArray[Any]) -> None:
+    """Store double-precision `values`, which this may overwrite, as the nearest of any dtype."""
+    if target.dtype.kind in "biu":
+        np.rint(values, out=values)
+        if target.itemsize == 8:
+            # The largest 64-bit integers round up in float64, out of their type's range.
+            np.minimum(values, np.nextafter(float(np.iinfo(target.dtype).max), 0), out=values)
+    target[:] = values

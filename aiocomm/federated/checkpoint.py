@@ -28,8 +28,22 @@ FORMAT = tensor_file.Format("aiocomm.federated", 1)
 _MOST_REWRITTEN_BYTES = 256 << 10
 
 
+class MaskedSum(NamedTuple):
+    """A secure round whose contributors are settled, and which remains to be unmasked."""
+
+    attempt: bytes
+    op: str
+    outline: Payload
+    contributors: tuple[int, ...]
+    mask_keys: dict[int, bytes]
+    """The public key for pairwise masks of each party that has shared its secrets."""
+    is_all_wide: bool
+    sections: list[Array]
+
+
 class Checkpoint(NamedTuple):
     job: JobState
+    masked_sum: MaskedSum | None = None
 
 
 class Store:
@@ -38,9 +52,9 @@ class Store:
     There is no earlier checkpoint to fall back on. It would lack a result that parties hold.
     """
 
-    def __init__(self, path: str | os.PathLike[str], world_size: int) -> None:
+    def __init__(self, path: str | os.PathLike[str], world_size: int, is_secure: bool) -> None:
         self._directory = CheckpointDirectory(path, log)
-        self._settings = {"world_size": world_size}
+        self._settings = {"world_size": world_size, "secure_aggregation": is_secure}
         self._files: dict[Outcome, str] = {}
 
     def open(self) -> Checkpoint | None:
@@ -52,7 +66,7 @@ class Store:
         self._directory.close()
 
     def save(self, checkpoint: Checkpoint) -> None:
-        job = checkpoint.job
+        job, masked = checkpoint
         outcomes = dict.fromkeys(filter(None, (job.latest, *job.closed)))
         files = {outcome: self._files[outcome] for outcome in outcomes if outcome in self._files}
         arrays: dict[str, Array] = {}
@@ -69,6 +83,7 @@ class Store:
             ],
             "remembered": [outcome.number for outcome in job.closed],
             "latest": job.latest and job.latest.number,
+            "masked_sum": masked and _describe_masked_sum(masked, arrays),
         }
         with self._directory.drafting(keep=files.values()) as draft:
             tensor_file.write(draft, FORMAT, manifest, arrays)
@@ -114,7 +129,8 @@ class Store:
                 [outcomes[number] for number in manifest["remembered"]],
                 outcomes.get(manifest["latest"]),
             )
-            return Checkpoint(job)
+            masked = manifest["masked_sum"]
+            return Checkpoint(job, masked and _build_masked_sum(masked, loaded[path.name]))
 
 
 def _in_words(settings: dict[str, Any]) -> str:
@@ -173,6 +189,31 @@ def _build_outcome(
         )
     signature = tuple(signatures[entry["signature"]])
     return Outcome(number, signature, tuple(entry["contributors"]), result)
+
+
+def _describe_masked_sum(masked: MaskedSum, arrays: dict[str, Array]) -> dict[str, Any]:
+    arrays["masked.outline"] = _bytes_of(masked.outline.contents)
+    arrays["masked.wide"], arrays["masked.narrow"] = masked.sections
+    return {
+        "attempt": masked.attempt.hex(),
+        "op": masked.op,
+        "envelope": masked.outline.envelope.hex(),
+        "contributors": masked.contributors,
+        "mask_keys": [[rank, key.hex()] for rank, key in masked.mask_keys.items()],
+        "is_all_wide": masked.is_all_wide,
+    }
+
+
+def _build_masked_sum(entry: dict[str, Any], arrays: dict[str, Array]) -> MaskedSum:
+    return MaskedSum(
+        bytes.fromhex(entry["attempt"]),
+        entry["op"],
+        Payload(bytes.fromhex(entry["envelope"]), Operand(arrays["masked.outline"])),
+        tuple(entry["contributors"]),
+        {rank: bytes.fromhex(key) for rank, key in entry["mask_keys"]},
+        entry["is_all_wide"],
+        [arrays["masked.wide"], arrays["masked.narrow"]],
+    )
 
 
 def _bytes_of(contents: Operand) -> Array:

@@ -7,13 +7,14 @@ import contextlib
 import functools
 import itertools
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiocomm.address import Address
-from aiocomm.core.reconnecting import ReconnectingConnection
+from aiocomm.core.reconnecting import ReconnectingConnection, back_off
 from aiocomm.core.worker import Endpoint, Worker
-from aiocomm.errors import AbortedError, AiocommError, ProtocolError
+from aiocomm.errors import AbortedError, AiocommError, PeerFailedError, ProtocolError
 from aiocomm.federated import wire
 from aiocomm.federated.aggregation import Payload
 from aiocomm.federated.log import log
@@ -21,6 +22,9 @@ from aiocomm.federated.wire import Destination
 
 Allocator = Callable[[list[str], list[bytes]], Destination]
 """Chooses where a result goes, given the kind of its round and its payloads' envelopes."""
+
+Replier = Callable[[Endpoint, list[Any]], Awaitable[None]]
+"""Replies to a prompt that the server sends in the course of a secure round."""
 
 _WELCOME_SECONDS = 30.0
 
@@ -34,7 +38,9 @@ class Client:
         max_message_bytes: The limit that was agreed with the server.
     """
 
-    def __init__(self, worker: Worker, address: Address, rank: int, world_size: int) -> None:
+    def __init__(
+        self, worker: Worker, address: Address, rank: int, world_size: int, version: int
+    ) -> None:
         self.round = 0
         self.contributors: tuple[int, ...] = ()
         self.max_message_bytes = 0
@@ -47,15 +53,36 @@ class Client:
             holds_session=True,
         )
         self._authority = address.authority
-        self._identity = [wire.VERSION, rank, world_size, secrets.token_bytes(16)]
+        self._version = version
+        self._identity = [version, rank, world_size, secrets.token_bytes(16)]
         self._has_called = False  # Once it has, the party cannot go on in another job.
         self._next_call = 1
         self._one_at_a_time = asyncio.Lock()  # It is fair, so calls keep their order.
         self._positions = itertools.count()
         self._cancelled_positions: set[int] = set()
 
+    async def connect(self, timeout: float | None) -> None:
+        """Join the job, and try again until `timeout` if the server is lost meanwhile."""
+        started, left = time.monotonic(), timeout
+        for delay in back_off():
+            await asyncio.sleep(delay)
+            try:
+                await self.connection.connect_once(left)
+                break
+            except PeerFailedError:
+                left = None if timeout is None else started + timeout - time.monotonic()
+                if left is not None and left <= 0:
+                    raise
+        # The server must see the party return even while it computes and makes no call.
+        self.connection.keep_up()
+
     async def call(
-        self, kind: str, terms: list[Any], payloads: list[Payload], allocate: Allocator
+        self,
+        kind: str,
+        terms: list[Any],
+        payloads: list[Payload],
+        allocate: Allocator,
+        reply: Replier | None = None,
     ) -> Any:
         """Make one call after all earlier ones, and return its result.
 
@@ -71,7 +98,7 @@ class Client:
                         "call latest() to catch up"
                     )
                 exchange = functools.partial(
-                    self._exchange, self._next_call, kind, terms, payloads, allocate
+                    self._exchange, self._next_call, kind, terms, payloads, allocate, reply
                 )
                 # Repeating is safe, because the server knows a repeated call by its number.
                 answer = await self.connection.run(exchange, repeat=exchange)
@@ -99,6 +126,7 @@ class Client:
         terms: list[Any],
         payloads: list[Payload],
         allocate: Allocator,
+        reply: Replier | None,
         endpoint: Endpoint,
     ) -> Destination | Exception:
         """Send a call and receive its answer.
@@ -111,6 +139,9 @@ class Client:
             # round has closed, so the server ignores the input that is sent again.
             await wire.send(endpoint, [kind, call, terms], payloads)
             head = wire.unpack(await endpoint.recv(wire.HEAD))
+            while reply is not None and isinstance(head, list) and head[:1] == ["prompt"]:
+                await reply(endpoint, head)
+                head = wire.unpack(await endpoint.recv(wire.HEAD))
             answer = self._read_answer(head, call + (kind != "latest"))
             if isinstance(answer, Exception):
                 return answer
@@ -155,7 +186,7 @@ class Client:
         except TimeoutError:
             answer = None
         match answer:
-            case ["welcome", wire.VERSION, *_]:
+            case ["welcome", self._version, *_]:
                 self.max_message_bytes = endpoint.get_option("max_message_bytes")
             case ["expelled", str(name), str(text), *_]:
                 raise wire.build_error(name, f"{self.connection.name} refused this party: {text}")

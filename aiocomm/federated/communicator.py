@@ -18,10 +18,13 @@ from aiocomm._kernels.reduce import REDUCTION_TYPES
 from aiocomm.address import Address, AddressLike
 from aiocomm.collectives.ranks import check_place
 from aiocomm.core.worker import Worker
-from aiocomm.errors import EndpointClosedError, LimitError, StateError
+from aiocomm.errors import EndpointClosedError, LimitError, NotSupportedError, StateError
 from aiocomm.federated import models, wire
 from aiocomm.federated.aggregation import Payload
 from aiocomm.federated.client import Allocator, Client
+from aiocomm.federated.secure import rules
+from aiocomm.federated.secure.layout import outline_of
+from aiocomm.federated.secure.numbers import Encoder
 from aiocomm.federated.wire import Destination
 from aiocomm.keywords import ReduceOp, WorkerOptions
 
@@ -60,6 +63,7 @@ class FederatedCommunicator:
     |---|---|
     | `MismatchError` | The parties' calls differ. The job goes on with the next round. |
     | `TimeoutError` | The round reached its deadline with parties missing. The job goes on. |
+    | `OSError` | The server could not write its checkpoint. Make the same call again. |
     | `StateError` | The call's round is too long past. Call `latest()`. |
     | `AbortedError` | An earlier call was cancelled, or the server no longer has this job. |
     | `PeerFailedError` | The server has been out of reach for `peer_timeout`. |
@@ -69,20 +73,35 @@ class FederatedCommunicator:
         rank: This party's number, from 0 to `world_size - 1`.
         world_size: The number of parties, which must be the server's.
         address: The server's address.
+        secure_aggregation: Whether to mask this party's inputs, so that the server learns only the
+            sum or the weighted average. The server must say the same. Calls that cannot be
+            protected then raise `NotSupportedError`.
         **options: The options of the party's `Worker`.
 
     Raises:
         ValueError: `world_size` is below 1, or `rank` is out of range.
-        ConfigError: `address` or an option is bad.
+        ConfigError: `address` or an option is bad, or `secure_aggregation` has under three parties.
     """
 
     def __init__(
-        self, rank: int, world_size: int, address: AddressLike, **options: Unpack[WorkerOptions]
+        self,
+        rank: int,
+        world_size: int,
+        address: AddressLike,
+        *,
+        secure_aggregation: bool = False,
+        **options: Unpack[WorkerOptions],
     ) -> None:
         self._rank, self._world_size = check_place(rank, world_size)
+        self._is_secure = rules.check_switch(secure_aggregation)
+        if self._is_secure:
+            rules.check_sizes(self._world_size)
+        version = wire.SECURE_VERSION if self._is_secure else wire.VERSION
         self._worker = Worker(**options)
         self._engine = self._worker._engine
-        self._client = Client(self._worker, Address.parse(address), self._rank, self._world_size)
+        self._client = Client(
+            self._worker, Address.parse(address), self._rank, self._world_size, version
+        )
         self._unusable: str | None = "the communicator is not connected; use `async with`"
         self._entered = False
 
@@ -144,7 +163,10 @@ class FederatedCommunicator:
         Raises:
             TypeError: `op` does not apply to the dtype, or `out` has another dtype.
             ValueError: `op` is unknown, or `out` is read-only or has another size.
-            LimitError: `x` is larger than `max_message_bytes`, here or at the server.
+            LimitError: `x` is larger than `max_message_bytes`, here or at the server. With secure
+                aggregation, also if a value is out of range or not finite, or at the await if a
+                sum of integers does not fit their dtype.
+            NotSupportedError: Secure aggregation is on, and `op` is neither "sum" nor "avg".
             StateError: The communicator is not connected. The class lists the await's errors.
 
         Cancellation:
@@ -155,6 +177,11 @@ class FederatedCommunicator:
         arithmetic.aim(out, arithmetic.array)
         assert arithmetic.target is not None
         destination = Destination([arithmetic.target], arithmetic.result)
+        if self._is_secure:
+            if op not in ("sum", "avg"):
+                raise _unprotected(f"an allreduce with op={op!r}")
+            self._check_size(arithmetic.source)
+            return self._start_secure(op, arithmetic.array, None, lambda *_: destination)
         terms = [REDUCTION_TYPES[arithmetic.reduction.type_code], arithmetic.reduction.op]
         payload = Payload(_pack_shape(arithmetic.array.shape), arithmetic.source)
         return self._start("allreduce", terms, payload, lambda *_: destination)
@@ -185,7 +212,8 @@ class FederatedCommunicator:
             arrays: An array or a number, or dicts, lists and tuples that nest them, such as a torch
                 `state_dict()`. Parties must agree on keys, shapes and dtypes, but not on the order
                 of keys. Leave the arrays alone until the request is done.
-            weight: This party's weight. With 0 it gets the result and adds nothing to it.
+            weight: This party's weight. With 0 it gets the result and adds nothing to it. Secure
+                aggregation refuses 0, since it would count as a contributor and hide nothing.
 
         Returns:
             A request that gives new NumPy arrays, with the structure and dtypes of `arrays`. With
@@ -193,8 +221,9 @@ class FederatedCommunicator:
 
         Raises:
             TypeError: `arrays` holds something that cannot be averaged, or `weight` is no number.
-            ValueError: `weight` is negative or not finite.
-            LimitError: `arrays` is nested too deeply, or is larger than `max_message_bytes`.
+            ValueError: `weight` is negative or not finite, or is 0 with secure aggregation.
+            LimitError: `arrays` is nested too deeply, or is larger than `max_message_bytes`. With
+                secure aggregation, also if a value or `weight` is out of range, or not finite.
             StateError: The communicator is not connected. The class lists the await's errors.
 
         Cancellation:
@@ -205,13 +234,23 @@ class FederatedCommunicator:
             raise TypeError(f"weight must be a number, not a {type(weight).__name__}")
         if not 0 <= float(weight) < math.inf:
             raise ValueError(f"weight must be finite and at least 0, not {weight}")
-        payload = _payload_of(self._plan_exchange("allgather", models.as_arrays(arrays)))
+        if self._is_secure and not weight:
+            raise ValueError(
+                "with secure aggregation, weight must be more than 0: this party would count as a "
+                "contributor without hiding the others; call latest() to get the model"
+            )
+        model = models.as_arrays(arrays)
+        payload = _payload_of(self._plan_exchange("allgather", model))
+        assert payload is not None
 
         def allocate(_: list[str], envelopes: list[bytes]) -> Destination:
             targets, result = wire.destination_for_one(envelopes, self._client.max_message_bytes)
             gives_tensors = self._worker.get_option("tensors") == "torch"
             return Destination(targets, lambda: models.shaped_like(arrays, result(), gives_tensors))
 
+        if self._is_secure:
+            self._check_size(payload.contents)
+            return self._start_secure("average", model, float(weight), allocate)
         return self._start("average", [float(weight)], payload, allocate)
 
     @overload
@@ -239,6 +278,7 @@ class FederatedCommunicator:
         Raises:
             ValueError: `root` is not a rank.
             TypeError: The root's data cannot be sent.
+            NotSupportedError: Secure aggregation is on, and the server would see the data.
             LimitError: The data is larger than `max_message_bytes`, here or at the server.
             StateError: The communicator is not connected. The class lists the await's errors.
 
@@ -246,6 +286,8 @@ class FederatedCommunicator:
             A call that had reached the server still counts, and `out` may be partly written. Later
             calls raise `AbortedError` until `latest()`. Other parties are not affected.
         """
+        if self._is_secure:
+            raise _unprotected("a broadcast")
         root = operator.index(root)
         if not 0 <= root < self._world_size:
             raise ValueError(f"root must be from 0 to {self._world_size - 1}, not {root}")
@@ -273,6 +315,7 @@ class FederatedCommunicator:
 
         Raises:
             TypeError: `data` cannot be sent.
+            NotSupportedError: Secure aggregation is on, and the server would see the data.
             LimitError: `data` is larger than `max_message_bytes`, here or at the server.
             StateError: The communicator is not connected. The class lists the await's errors.
 
@@ -280,6 +323,8 @@ class FederatedCommunicator:
             An input that had reached the server still counts, and `out` may be partly written.
             Later calls raise `AbortedError` until `latest()`. Other parties are not affected.
         """
+        if self._is_secure:
+            raise _unprotected("an allgather")
         return self._start_exchange(self._plan_exchange("allgather", data, 0, out), [])
 
     @_when_connected
@@ -340,7 +385,8 @@ class FederatedCommunicator:
         Raises:
             TimeoutError: No server answered within `timeout`.
             AuthenticationError: The token or the certificate was refused.
-            ConfigError: The rank is connected already, or the server has another `world_size`.
+            ConfigError: The rank is connected already, or the server has another `world_size` or
+                `secure_aggregation`.
             ProtocolError: What listens at the address is not a federated server.
             StateError: The communicator was connected or closed before.
 
@@ -351,9 +397,7 @@ class FederatedCommunicator:
             raise StateError("a communicator connects only once; make a new one")
         self._entered = True
         try:
-            await self._client.connection.connect_once(self._worker.get_option("timeout"))
-            # The server must see the party return even while it computes and makes no call.
-            self._client.connection.keep_up()
+            await self._client.connect(self._worker.get_option("timeout"))
         except BaseException as error:
             await self._shut_down(type(error))
             raise
@@ -412,14 +456,38 @@ class FederatedCommunicator:
     def _start(
         self, kind: str, terms: list[Any], payload: Payload | None, allocate: Allocator
     ) -> Request[Any]:
-        limit = self._client.max_message_bytes
-        if payload is not None and payload.contents.nbytes > limit:
-            raise LimitError(
-                f"data of {payload.contents.nbytes} bytes passes max_message_bytes ({limit}); "
-                "split it, or raise the option here and on the server"
-            )
+        if payload is not None:
+            self._check_size(payload.contents)
         payloads = [payload] if payload else []
         return self._engine.run(self._client.call(kind, terms, payloads, allocate), kind)
+
+    def _start_secure(
+        self, op: str, model: Any, weight: float | None, allocate: Allocator
+    ) -> Request[Any]:
+        from aiocomm.federated.secure.party import Contribution
+
+        outline, arrays = outline_of(model)
+        encoder = Encoder(arrays, weight, self._world_size)
+        payload = _payload_of(self._plan_exchange("allgather", outline))
+        assert payload is not None
+        self._check_size(payload.contents)
+        reply = Contribution(encoder, self._rank, self._world_size).reply
+        call = self._client.call("secure", [op], [payload], allocate, reply)
+        return self._engine.run(call, "allreduce" if weight is None else "average")
+
+    def _check_size(self, contents: Operand) -> None:
+        if contents.nbytes > (limit := self._client.max_message_bytes):
+            raise LimitError(
+                f"data of {contents.nbytes} bytes passes max_message_bytes ({limit}); "
+                "split it, or raise the option here and on the server"
+            )
+
+
+def _unprotected(what: str) -> NotSupportedError:
+    return NotSupportedError(
+        f"secure aggregation cannot hide {what} from the server; it covers average(), and "
+        "allreduce() with 'sum' or 'avg'"
+    )
 
 
 def _payload_of(plan: ExchangePlan) -> Payload | None:

@@ -84,25 +84,21 @@ class Coordinator:
         waiter: asyncio.Future[Outcome] = self._loop.create_future()
         past = self.rounds.submit(rank, call, submitted)
         if past is not None:
-            how = "repeated its call" if rank in past.contributors else "came late"
-            self.log.event(
-                logging.INFO,
-                "%s: rank %d %s, and gets round %d",
-                self._name,
-                rank,
-                how,
-                past.number,
-            )
+            self._log_past(rank, past)
             waiter.set_result(past)
             return waiter
         self._waiters[rank] = waiter
+        self._watch_round()
+        return waiter
+
+    def _watch_round(self) -> None:
+        """After an input, start the open round's clock, or close the round if it is complete."""
         if self._opened is None:
             self._opened = time.monotonic()
             if self._timer is None and self._timeout is not None:
                 self._timer = self._loop.call_later(self._timeout, self._on_timer)
         if self.rounds.is_complete:
             self._close_round()
-        return waiter
 
     async def payloads_of(self, outcome: Outcome) -> list[Payload]:
         """Return the round's result, or raise its error."""
@@ -164,6 +160,12 @@ class Coordinator:
                 waiter.set_result(outcome)
         self._waiters.clear()
         self._log_outcome(outcome, seconds)
+
+    def _log_past(self, rank: int, past: Outcome) -> None:
+        how = "repeated its call" if rank in past.contributors else "came late"
+        self.log.event(
+            logging.INFO, "%s: rank %d %s, and gets round %d", self._name, rank, how, past.number
+        )
 
     def _log_outcome(self, outcome: Outcome, seconds: float) -> None:
         if isinstance(outcome.result, Exception):

@@ -19,6 +19,7 @@ from aiocomm.errors import AbortedError, ConfigError, NotSupportedError, StateEr
 from aiocomm.federated.checkpoint import Store
 from aiocomm.federated.coordinator import Coordinator
 from aiocomm.federated.rounds import Rounds
+from aiocomm.federated.secure import rules
 from aiocomm.federated.sessions import Sessions
 from aiocomm.keywords import Duration, WorkerOptions
 from aiocomm.units import parse_optional_seconds
@@ -45,6 +46,9 @@ class FederatedServer:
         checkpoint_dir: The directory in which it saves the job before it answers any party, and
             from which it resumes. It is made if need be. Fix `port` too, so that the parties find
             the server again. XGBoost's jobs are not saved.
+        secure_aggregation: Whether the parties mask their inputs, so that the server learns only
+            their sum or weighted average. Every party must say the same. It needs at least three
+            parties, and a `quorum` of at least three that is a majority.
         **options: The options of the server's `Worker`.
 
     Raises:
@@ -64,6 +68,7 @@ class FederatedServer:
         *,
         xgboost_port: int | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
+        secure_aggregation: bool = False,
         **options: Unpack[WorkerOptions],
     ) -> None:
         _, self._world_size = check_place(0, world_size)
@@ -75,10 +80,20 @@ class FederatedServer:
             raise ConfigError(f"quorum must be from 1 to {self._world_size}, not {quorum}")
         if quorum is not None and self._round_timeout is None:
             raise ConfigError("a quorum takes effect at the deadline, so it needs a round_timeout")
+        self._is_secure = rules.check_switch(secure_aggregation)
+        if self._is_secure:
+            rules.check_sizes(self._world_size, self._quorum)
+            if xgboost_port is not None:
+                raise ConfigError(
+                    "XGBoost's workers send their data in the clear, so secure_aggregation rules "
+                    "out xgboost_port; run a second server for them"
+                )
         directory = None if checkpoint_dir is None else clean_path(checkpoint_dir)
         if directory == "":
             raise ConfigError("checkpoint_dir is an empty name")
-        self._store = None if directory is None else Store(directory, self._world_size)
+        self._store = (
+            None if directory is None else Store(directory, self._world_size, self._is_secure)
+        )
         self._worker = Worker(**options)
         self._names = None if names is None else self._check_names(names)
         if xgboost_port is not None and importlib.util.find_spec("grpc") is None:
@@ -166,9 +181,7 @@ class FederatedServer:
         if self._entered:
             raise StateError("a server starts only once; make a new one")
         self._entered = True
-        rounds = Rounds(self._world_size, self._quorum, is_durable=self._store is not None)
-        coordinator = Coordinator(rounds, self._round_timeout, store=self._store)
-        self._coordinator = coordinator
+        self._coordinator, self._sessions = coordinator, sessions = self._build_service()
         try:
             if coordinator.saver is not None and (checkpoint := await coordinator.saver.open()):
                 coordinator.resume(checkpoint)
@@ -182,8 +195,7 @@ class FederatedServer:
         except BaseException as error:
             await self._shut_down(type(error))
             raise
-        self._sessions = Sessions(coordinator, self._names)
-        self._serving = asyncio.create_task(self._worker.serve(self._sessions.handle))
+        self._serving = asyncio.create_task(self._worker.serve(sessions.handle))
         return self
 
     async def __aexit__(
@@ -197,6 +209,17 @@ class FederatedServer:
         # `serve_forever` usually ends by being cancelled, so that counts as an orderly stop. After
         # an abort, the parties would see a broken link and try to reconnect.
         await self._shut_down(None if kind is asyncio.CancelledError else kind)
+
+    def _build_service(self) -> tuple[Coordinator, Sessions]:
+        rounds = Rounds(self._world_size, self._quorum, is_durable=self._store is not None)
+        if not self._is_secure:
+            coordinator = Coordinator(rounds, self._round_timeout, store=self._store)
+            return coordinator, Sessions(coordinator, self._names)
+        from aiocomm.federated.secure.coordinator import SecureCoordinator
+        from aiocomm.federated.secure.sessions import SecureSessions
+
+        coordinator = SecureCoordinator(rounds, self._round_timeout, self._store)
+        return coordinator, SecureSessions(coordinator, self._names)
 
     async def _shut_down(self, failure: type[BaseException] | None) -> None:
         self._entered = True

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 @dataclass(eq=False)
-class _Session:
+class Session:
     """One party's connection. A party that reconnects presents the same `id` again."""
 
     endpoint: Endpoint
@@ -55,14 +55,16 @@ class _Session:
 class Sessions:
     """Runs a session for each connection. `names` has each rank's certificate name, if any."""
 
+    _version = wire.VERSION
+
     def __init__(self, coordinator: Coordinator, names: Sequence[str] | None) -> None:
         self._coordinator = coordinator
         self._world_size = coordinator.rounds.world_size
         self._saver = coordinator.saver
         self._names = names
         self._log = coordinator.log.event
-        self._by_rank: dict[int, _Session] = {}
-        self._handlers: dict[_Session, asyncio.Task[Any]] = {}
+        self._by_rank: dict[int, Session] = {}
+        self._handlers: dict[Session, asyncio.Task[Any]] = {}
         self._is_stopping = False
 
     def stop(self) -> None:
@@ -79,7 +81,7 @@ class Sessions:
 
     async def handle(self, endpoint: Endpoint) -> None:
         """Admit a party and answer its calls, until it leaves or is refused."""
-        handler, session = asyncio.current_task(), _Session(endpoint)
+        handler, session = asyncio.current_task(), Session(endpoint)
         assert handler is not None
         self._handlers[session] = handler
         try:
@@ -106,18 +108,26 @@ class Sessions:
 
     # Joining and leaving.
 
-    async def _admit(self, session: _Session) -> None:
+    async def _admit(self, session: Session) -> None:
         try:
             request = await asyncio.wait_for(self._read(session), _JOIN_SECONDS)
         except TimeoutError:
             raise TimeoutError(f"it did not join within {_JOIN_SECONDS:g} s") from None
         match request:
-            case ["join", wire.VERSION, int(rank), int(size), bytes(key), bool(resuming), *_]:
+            case ["join", self._version, int(rank), int(size), bytes(key), bool(resuming), *_]:
                 session.rank, session.id, session.is_resuming = rank, key, resuming
-            case ["join", int(version), *_] if version != wire.VERSION:
+            case ["join", wire.VERSION | wire.SECURE_VERSION as spoken, *_] if (
+                spoken != self._version
+            ):
+                has_it = "party" if spoken == wire.SECURE_VERSION else "server"
+                raise ConfigError(
+                    f"only the {has_it} has secure_aggregation=True; set it on the server and on "
+                    "every party, or on none"
+                )
+            case ["join", int(version), *_] if version != self._version:
                 raise ProtocolError(
                     f"the party speaks version {version} of the federated protocol and the server "
-                    f"{wire.VERSION}; install the same aiocomm on both"
+                    f"{self._version}; install the same aiocomm on both"
                 )
             case _:
                 raise ProtocolError("this is a federated server; use a FederatedCommunicator")
@@ -139,7 +149,7 @@ class Sessions:
         how = "reconnected" if resuming else "joined"
         self._log(logging.INFO, "rank %d %s from %s", rank, how, session.endpoint._peer_name)
 
-    async def _serve(self, session: _Session) -> None:
+    async def _serve(self, session: Session) -> None:
         endpoint, in_order = session.endpoint, False
         # An inline task answers sooner than a Task would. This Task watches for the session's end.
         answering = asyncio.ensure_future(
@@ -160,7 +170,7 @@ class Sessions:
             finally:
                 self._remove(session, in_order)
 
-    def _remove(self, session: _Session, in_order: bool) -> None:
+    def _remove(self, session: Session, in_order: bool) -> None:
         if self._by_rank.get(session.rank) is session:
             del self._by_rank[session.rank]
             if not self._is_stopping:
@@ -171,8 +181,8 @@ class Sessions:
                     "left" if in_order else "lost its connection",
                 )
                 self._coordinator.depart(session.rank, in_order)
-            elif self._saver and isinstance(session.endpoint._receive_error, EndpointClosedError):
-                # It left just before the stop. A finished job must not be resumed.
+            elif self._saver is not None and _was_closed_by_party(session.endpoint):
+                # Without this, a job that finished just before the stop would be resumed.
                 self._coordinator.depart(session.rank, in_order=True)
         session.gone.set()
 
@@ -181,10 +191,10 @@ class Sessions:
     # Patterns here and in the client say `int() as n`: on Python 3.11, `int(n)` takes eight
     # times as long, which shows in a small round.
 
-    async def _answer_calls(self, session: _Session) -> None:
+    async def _answer_calls(self, session: Session) -> None:
         if self._saver is not None and not session.is_resuming:
             await self._saver.wait_until_saved()
-        await wire.send(session.endpoint, ["welcome", wire.VERSION])
+        await wire.send(session.endpoint, ["welcome", self._version])
         while not self._is_stopping:
             match await self._read(session):
                 case ["latest", int() as call, *_]:
@@ -197,7 +207,7 @@ class Sessions:
                     raise ProtocolError(f"rank {session.rank} sent something that is not a call")
             session.is_owed_answer = False
 
-    async def _read(self, session: _Session) -> Any:
+    async def _read(self, session: Session) -> Any:
         try:
             status = await session.endpoint.recv_into(session.inbox, wire.HEAD)
         except (TruncatedError, MismatchError):
@@ -205,13 +215,13 @@ class Sessions:
         return wire.unpack(memoryview(session.inbox)[: status.nbytes])
 
     async def _answer_round(
-        self, session: _Session, kind: str, call: int, terms: list[Any], listed: list[Any]
+        self, session: Session, kind: str, call: int, terms: list[Any], listed: list[Any]
     ) -> None:
         payload, destination = await self._receive(session, listed, is_raw=kind == "allreduce")
         session.is_owed_answer = True
         try:
-            submitted = self._to_input(session.rank, kind, terms, payload, destination)
-            closing = self._coordinator.submit(session.rank, call, submitted)
+            submitted = self._to_input(session, kind, terms, payload, destination)
+            closing = self._submit(session, call, submitted)
             del submitted, payload, destination  # Only the round may keep their memory alive.
             outcome = await closing
         except (StateError, NotSupportedError, EndpointClosedError) as error:
@@ -224,8 +234,11 @@ class Sessions:
             has_result = kind == "broadcast" and terms == [session.rank, False]
             await self._answer(session, outcome, has_result)
 
+    def _submit(self, session: Session, call: int, submitted: Input) -> Awaitable[Outcome]:
+        return self._coordinator.submit(session.rank, call, submitted)
+
     async def _receive(
-        self, session: _Session, listed: list[Any], is_raw: bool
+        self, session: Session, listed: list[Any], is_raw: bool
     ) -> tuple[Payload | None, wire.Destination | None]:
         match listed:
             case []:
@@ -249,35 +262,49 @@ class Sessions:
 
     def _to_input(
         self,
-        rank: int,
+        session: Session,
         kind: str,
         terms: list[Any],
         payload: Payload | None,
         destination: wire.Destination | None,
     ) -> Input:
+        rank = session.rank
         try:
-            match kind, terms:
-                case "allreduce", [str() as dtype, str() as op] if payload:
-                    return to_reduce(payload, _reduction(dtype, op))
-                case "average", [float() as weight] if (
-                    payload and destination and 0 <= weight < math.inf
-                ):
-                    return _to_average(payload, destination.result(), weight)
-                case "broadcast", [int() as root, bool()] if 0 <= root < self._world_size:
-                    if (payload is not None) == (rank == root):
-                        return Input((kind, f"root={root}"), payload)
-                case "allgather", [] if payload:
-                    return Input((kind,), payload)
-                case "barrier", [] if not payload:
-                    return Input((kind,))
+            submitted = self._read_input(session, kind, terms, payload, destination)
         except NotSupportedError as error:
             raise NotSupportedError(f"on the server, {error}") from None
         except Exception as error:  # Decoding a party's bytes can raise anything.
             raise ProtocolError(f"rank {rank} sent a bad {kind[:20]}: {error}") from None
-        raise ProtocolError(f"rank {rank} sent a malformed or unknown call, {kind[:20]!r}")
+        if submitted is None:
+            raise ProtocolError(f"rank {rank} sent a malformed or unknown call, {kind[:20]!r}")
+        return submitted
+
+    def _read_input(
+        self,
+        session: Session,
+        kind: str,
+        terms: list[Any],
+        payload: Payload | None,
+        destination: wire.Destination | None,
+    ) -> Input | None:
+        match kind, terms:
+            case "allreduce", [str() as dtype, str() as op] if payload:
+                return to_reduce(payload, _reduction(dtype, op))
+            case "average", [float() as weight] if (
+                payload and destination and 0 <= weight < math.inf
+            ):
+                return _to_average(payload, destination.result(), weight)
+            case "broadcast", [int() as root, bool()] if 0 <= root < self._world_size:
+                if (payload is not None) == (session.rank == root):
+                    return Input((kind, f"root={root}"), payload)
+            case "allgather", [] if payload:
+                return Input((kind,), payload)
+            case "barrier", [] if not payload:
+                return Input((kind,))
+        return None
 
     async def _answer(
-        self, session: _Session, outcome: Outcome | None, has_result: bool = False
+        self, session: Session, outcome: Outcome | None, has_result: bool = False
     ) -> None:
         if self._saver is not None:
             try:
@@ -298,7 +325,7 @@ class Sessions:
         place = [outcome.number, outcome.contributors]
         try:
             payloads = await self._coordinator.payloads_of(outcome)
-        except (MismatchError, TimeoutError, MemoryError) as error:
+        except (AiocommError, TimeoutError, MemoryError) as error:
             return wire.encode(["failed", *place, *wire.describe_error(error)], (), limit)
         what = outcome.signature[: 2 if outcome.kind == "allreduce" else 1]
         return wire.encode(["result", *place, what], () if has_result else payloads, limit)
@@ -311,6 +338,11 @@ async def _break_off(endpoint: Endpoint) -> None:
             await endpoint.flush()
     finally:
         endpoint.abort()
+
+
+def _was_closed_by_party(endpoint: Endpoint) -> bool:
+    is_closed = isinstance(endpoint._receive_error, EndpointClosedError)
+    return is_closed and not endpoint.worker._is_closing
 
 
 async def _ends_in_order(endpoint: Endpoint) -> bool:

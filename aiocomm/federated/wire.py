@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -19,6 +20,8 @@ from aiocomm.errors import ProtocolError
 from aiocomm.federated.aggregation import Payload
 
 VERSION = 1
+SECURE_VERSION = 2
+"""It has secure aggregation in place of the calls whose data the server could read."""
 
 # These are message tags. Nothing is sent with END, so receiving it tells how the connection ended.
 HEAD, BODY, END = 0xFED0, 0xFED1, 0xFED2
@@ -29,7 +32,8 @@ _PACKER_OPTIONS = {"buf_size": 8192} if msgpack.version >= (1, 1) else {}
 INLINE_BYTES = 32 << 10
 MAX_CALL_BYTES = INLINE_BYTES + 4096
 _CHUNK_BYTES = 2 << 20
-_CHUNKS_UNDER_WAY = 8
+_BYTES_UNDER_WAY = 16 << 20
+_MOST_CHUNKS_UNDER_WAY = 64
 
 _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
@@ -126,10 +130,14 @@ async def send_encoded(endpoint: Endpoint, encoded: Encoded) -> None:
     await endpoint.send(head, HEAD)
     if following:
         await _move_in_chunks(
-            following,
+            _chunks_of(following, _chunk_bytes(endpoint)),
             lambda chunk: endpoint.send(chunk if chunk.is_flat else chunk.tobytes(), BODY),
-            lambda chunk, _: None,
         )
+
+
+async def send_as_made(endpoint: Endpoint, chunks: Iterable[Operand]) -> None:
+    """Send flat chunks that take time to make. The loop runs between them."""
+    await _move_in_chunks(chunks, lambda chunk: endpoint.send(chunk, BODY), pauses=True)
 
 
 def send(
@@ -155,11 +163,25 @@ async def receive(
         else:
             raise ProtocolError(f"{size_of(body)} bytes were announced in place of {target.nbytes}")
     if following:
-        await _move_in_chunks(
-            following,
-            lambda chunk: endpoint.recv_into(chunk, BODY) if chunk.is_flat else endpoint.recv(BODY),
-            _store_chunk,
-        )
+        await receive_chunks(endpoint, following, _chunk_bytes(endpoint))
+
+
+async def receive_chunks(endpoint: Endpoint, targets: Sequence[Operand], chunk_bytes: int) -> None:
+    await _move_in_chunks(
+        _chunks_of(targets, chunk_bytes),
+        lambda chunk: endpoint.recv_into(chunk, BODY) if chunk.is_flat else endpoint.recv(BODY),
+        _store_chunk,
+    )
+
+
+def _chunk_bytes(endpoint: Endpoint) -> int:
+    return min(_CHUNK_BYTES, endpoint._max_message_bytes)
+
+
+def _chunks_of(operands: Iterable[Operand], chunk_bytes: int) -> Iterator[Operand]:
+    for operand in operands:
+        for offset in range(0, operand.nbytes, chunk_bytes):
+            yield operand.part(offset, chunk_bytes)
 
 
 def _store_chunk(chunk: Operand, received: Any) -> None:
@@ -171,9 +193,10 @@ def _store_chunk(chunk: Operand, received: Any) -> None:
 
 
 async def _move_in_chunks(
-    operands: Iterable[Operand],
+    chunks: Iterable[Operand],
     start: Callable[[Operand], Request[Any]],
-    finish: Callable[[Operand, Any], None],
+    finish: Callable[[Operand, Any], None] = lambda chunk, received: None,
+    pauses: bool = False,
 ) -> None:
     """Move chunks, a few at a time. Those that are not flat in memory need a copy each."""
     under_way: collections.deque[tuple[Operand, Request[Any]]] = collections.deque()
@@ -183,12 +206,15 @@ async def _move_in_chunks(
         finish(chunk, await request)
 
     try:
-        for operand in operands:
-            for offset in range(0, operand.nbytes, _CHUNK_BYTES):
-                chunk = operand.part(offset, _CHUNK_BYTES)
-                under_way.append((chunk, start(chunk)))
-                if len(under_way) >= (_CHUNKS_UNDER_WAY if chunk.is_flat else 2):
-                    await finish_oldest()
+        for chunk in chunks:
+            under_way.append((chunk, start(chunk)))
+            if pauses:
+                await asyncio.sleep(0)
+            most = min(_BYTES_UNDER_WAY // chunk.nbytes, _MOST_CHUNKS_UNDER_WAY)
+            if len(under_way) >= (most if chunk.is_flat else 2):
+                await finish_oldest()
+            while under_way and under_way[0][1].done():
+                await finish_oldest()  # Its memory is free for the next chunk, and still cached.
         while under_way:
             await finish_oldest()
     finally:

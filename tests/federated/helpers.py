@@ -17,8 +17,14 @@ ROOT = Path(aiocomm.__file__).parent.parent
 async def federation(size=3, transport="tcp", **settings):
     """A server and all its parties, on this loop."""
     async with FederatedServer(size, **settings) as server, contextlib.AsyncExitStack() as stack:
-        parties = [party(server, rank, size, transport) for rank in range(size)]
+        parties = [
+            party(server, rank, size, transport, **_shared(settings)) for rank in range(size)
+        ]
         yield server, [await stack.enter_async_context(each) for each in parties]
+
+
+def _shared(settings):
+    return {name: settings[name] for name in settings.keys() & {"secure_aggregation"}}
 
 
 def party(server, rank, size=3, transport="tcp", **options):
@@ -88,11 +94,12 @@ class Site:
 @contextlib.asynccontextmanager
 async def restartable(directory, size=3, transport="tcp", **settings):
     """Like `federation`, with a `Site` whose servers share a checkpoint directory."""
-    secure = {"secure_aggregation": True} if settings.get("secure_aggregation") else {}
     async with contextlib.AsyncExitStack() as stack:
         port = stack.enter_context(reserved_port())
         site = Site(size, port=port, checkpoint_dir=directory, **settings)
         await site.restart()
         stack.push_async_callback(lambda: site.server.close())
-        parties = [party(site.server, rank, size, transport, **secure) for rank in range(size)]
+        parties = [
+            party(site.server, rank, size, transport, **_shared(settings)) for rank in range(size)
+        ]
         yield site, [await stack.enter_async_context(each) for each in parties]

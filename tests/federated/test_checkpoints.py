@@ -116,6 +116,24 @@ async def test_no_answer_leaves_before_its_checkpoint_is_written(tmp_path, monke
         assert await request == 1.0
 
 
+async def test_a_party_joins_again_if_the_server_dies_before_the_welcome(tmp_path, monkeypatch):
+    async with restartable(tmp_path, 1) as (site, [first]):
+        await first.close()
+        never, is_waiting = asyncio.Event(), asyncio.Event()
+
+        async def hang():
+            is_waiting.set()
+            await never.wait()
+
+        monkeypatch.setattr(site.server._coordinator.saver, "wait_until_saved", hang)
+        joining = asyncio.create_task(party(site.server, 0, 1).__aenter__())
+        await is_waiting.wait()
+        await site.restart()
+        comm = await joining
+        assert await comm.allreduce(1) == 1
+        await comm.close()
+
+
 async def test_a_full_disk_is_an_error_and_the_round_is_not_lost(tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
