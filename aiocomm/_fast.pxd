@@ -123,6 +123,7 @@ include "_engine/streams/table.pxd"
 
 include "_engine/calls/caller.pxd"
 include "_engine/calls/terms.pxd"
+include "_engine/calls/allowance.pxd"
 include "_engine/calls/callee.pxd"
 include "_engine/calls/streaming_caller.pxd"
 

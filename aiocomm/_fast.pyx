@@ -110,6 +110,7 @@ include "_engine/streams/table.pxi"
 
 include "_engine/calls/caller.pxi"
 include "_engine/calls/terms.pxi"
+include "_engine/calls/allowance.pxi"
 include "_engine/calls/callee.pxi"
 include "_engine/calls/streaming_caller.pxi"
 

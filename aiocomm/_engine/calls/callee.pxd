@@ -13,11 +13,13 @@ cdef class Handler:
     cdef uint64_t times[TIME_BUCKETS]
     # Remote memory's own. A caller's next call waits until this one's reply has left.
     cdef readonly bint is_serial
+    cdef CallAllowance allowance
     cdef Queue ready  # the call queues whose first call may start
 
     cdef inline void count_call(self, uint64_t nanoseconds) noexcept
     cdef inline void count_error(self) noexcept
     cdef int start_calls(self) except -1
+    cdef CallQueue next_within_allowance(self)
 
 
 @cython.final
@@ -66,6 +68,8 @@ cdef class Invocation(Operation):
     cdef Inlet upload
     cdef Outlet results
     cdef Operation send
+    cdef object result  # kept until the reply has left, which its owner can tell by its death
+    cdef uint64_t charge  # to the handler's allowance
     cdef bint is_unwanted, has_run, is_running, sends_result
 
     cdef int start(self) except -1
@@ -81,4 +85,5 @@ cdef class Invocation(Operation):
     cdef int reply(self, list answer) except -1
     cdef int on_reply_done(self) except -1
     cdef int on_reply_failed(self, error) except -1
+    cdef inline int return_charge(self) except -1
     cdef int end(self) except -1

@@ -23,12 +23,14 @@ set_time_bounds()
 
 @cython.final
 cdef class Handler:
-    def __cinit__(self, str name, function, limit, bint is_serial=False):
+    def __cinit__(self, str name, function, limit, bint is_serial=False,
+                  CallAllowance allowance=None):
         self.name = name
         self.function = function
         self.context = contextvars.copy_context()
         self.limit = PY_SSIZE_T_MAX if limit is None else min(limit, PY_SSIZE_T_MAX)
         self.is_serial = is_serial
+        self.allowance = allowance
         self.ready = Queue.__new__(Queue)
 
     cdef inline void count_call(self, uint64_t nanoseconds) noexcept:
@@ -47,12 +49,36 @@ cdef class Handler:
 
     cdef int start_calls(self) except -1:
         cdef CallQueue calls
-        while self.running < self.limit and self.ready.size:
-            calls = <CallQueue>self.ready.pop()
+        while self.running < self.limit:
+            if self.allowance is not None:
+                calls = self.next_within_allowance()
+            else:
+                calls = <CallQueue>self.ready.pop() if self.ready.size else None
+            if calls is None:
+                break
             if calls.waiting.size:  # or else they were withdrawn meanwhile
                 (<Invocation>calls.waiting.pop()).start()
                 calls.mark_if_ready()
         return 0
+
+    cdef CallQueue next_within_allowance(self):
+        cdef CallAllowance allowance = self.allowance
+        cdef CallQueue calls
+        if allowance.is_spent():
+            if self.ready.size or allowance.behind_large_call.size:
+                allowance.report_shortage()
+            return None
+        if allowance.behind_large_call.size and not allowance.has_large_call:
+            return <CallQueue>allowance.behind_large_call.pop()
+        while self.ready.size:
+            calls = <CallQueue>self.ready.pop()
+            if calls.waiting.size == 0:
+                continue
+            if allowance.admits((<Invocation>calls.waiting.first).message.size()):
+                return calls
+            allowance.behind_large_call.append(calls)
+            allowance.report_shortage()
+        return None
 
 
 @cython.final
@@ -139,6 +165,10 @@ cdef class Callee(Consumer):
         if self.invocations.setdefault(message.tag, invocation) is not invocation:
             drop_message(message)
             raise self.sender.peer.protocol_error("two calls with one number")
+        if handler.allowance is not None:
+            message.demand_no_credit()
+            if calls.waiting.size == 0:
+                calls.leave()  # its place may be that of a large call, which was withdrawn
         calls.waiting.append(invocation)
         calls.mark_if_ready()
         return handler.start_calls()
@@ -188,6 +218,8 @@ cdef class Invocation(Operation):
         self.receive = receive
         receive.set_waiter(self)
         self.calls.handler.running += 1
+        if self.calls.handler.allowance is not None:
+            self.charge = self.calls.handler.allowance.take(message.size())
         if self.calls.handler.is_serial or (message.number and not message.is_whole()):
             self.calls.blocker = self
         if not receive.take(message):
@@ -336,6 +368,7 @@ cdef class Invocation(Operation):
 
     cdef int reply_with_result(self, result) except -1:
         self.sends_result = True
+        self.result = result
         return self.reply([result])
 
     cdef int reply_with_error(self, error, bint with_traceback) except -1:
@@ -371,7 +404,7 @@ cdef class Invocation(Operation):
         if self.send is None or self.send.state != PENDING:
             return self.on_reply_done()
         self.send.set_waiter(self)
-        return 0
+        return self.calls.handler.start_calls() if self.return_charge() else 0
 
     cdef int on_reply_done(self) except -1:
         cdef Operation send = self.send
@@ -388,7 +421,19 @@ cdef class Invocation(Operation):
         self.peer.link.fail(error)  # the caller must not be left waiting
         return self.end()
 
+    cdef inline int return_charge(self) except -1:
+        """Returns whether it had one."""
+        if self.charge == 0:
+            return False
+        self.calls.handler.allowance.give_back(self.charge)
+        self.charge = 0
+        return True
+
     cdef int end(self) except -1:
+        self.return_charge()
+        if self.result is not None:
+            drop_after_section(self.result)
+            self.result = None
         del self.callee.invocations[self.tag]
         self.calls.handler.running -= 1
         return self.calls.proceed_past(self)

@@ -66,6 +66,18 @@ def survey_waiting_calls(EndpointBase endpoint not None):
     }
 
 
+def survey_call_transfers(EndpointBase endpoint not None):
+    """By tag, the bytes moved so far of this peer's calls that are being read or answered."""
+    cdef Invocation invocation
+    cdef dict moved = {}
+    for tag, invocation in list(endpoint.channel.callee.invocations.items()):
+        if invocation.receive is not None and invocation.receive.message is not None:
+            moved[tag] = invocation.receive.message.received
+        elif type(invocation.send) is Send:
+            moved[tag] = (<Send>invocation.send).offset
+    return moved
+
+
 cdef int survey_mailbox(Mailbox mailbox, list rows) except -1:
     for receive in mailbox.posted.entries() + mailbox.masked.entries():
         survey_receive(receive, rows)

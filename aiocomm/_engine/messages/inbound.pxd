@@ -36,6 +36,7 @@ cdef class InboundMessage(Destination):
     cdef uint32_t number
     cdef uint8_t direct
     cdef uint8_t is_item  # of a stream, so it counts as matched throughout, and demands no credit
+    cdef uint8_t demands_credit  # so that its deferred payload comes before a receive asks for it
     cdef bint is_spoilt  # a rescue failed, and the user may have written over its bytes since
 
     cdef inline uint64_t size(self) noexcept
@@ -51,6 +52,7 @@ cdef class InboundMessage(Destination):
     cdef inline void pair(self, Recipient recipient, bint direct) noexcept
     cdef inline void unpair(self) noexcept
     cdef int on_match(self) except -1
+    cdef inline void demand_no_credit(self) noexcept
     cdef void end_deferral(self) noexcept
     cdef void ensure_charged(self) noexcept
     cdef int forget(self) except -1

@@ -65,6 +65,7 @@ cdef class InboundMessage(Destination):
         self.number = number
         self.inflow.arriving[number] = self
         if self.is_deferred() and not self.is_item:
+            self.demands_credit = True
             self.inflow.window.count_demand(self.size(), 1)
         return 0
 
@@ -175,11 +176,14 @@ cdef class InboundMessage(Destination):
             self.inflow.peer.send_control(FRAME_PULL, self.number, 0)
         return 0
 
+    cdef inline void demand_no_credit(self) noexcept:
+        if self.demands_credit:
+            self.demands_credit = False
+            self.inflow.window.count_demand(self.size(), -1)
+
     cdef void end_deferral(self) noexcept:
-        if self.is_deferred():
-            self.layout.flags &= ~FLAG_DEFERRED
-            if not self.is_item:
-                self.inflow.window.count_demand(self.size(), -1)
+        self.layout.flags &= ~FLAG_DEFERRED
+        self.demand_no_credit()
 
     cdef void ensure_charged(self) noexcept:
         if self.charge == 0:
