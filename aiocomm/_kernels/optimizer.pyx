@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 import math
@@ -62,6 +62,16 @@ def rows_ascend_below(rows, int64_t limit):
     return last < limit
 
 
+def rows_lie_below(rows, int64_t limit):
+    """Whether the int64 `rows`, of any shape, are all in `range(limit)`."""
+    cdef Py_ssize_t count = rows.size, index
+    cdef const int64_t* numbers = <int64_t*>plain_memory(rows, ROW_NUMBER, count, False)
+    cdef bint is_outside = False
+    for index in range(count):
+        is_outside |= <uint64_t>numbers[index] >= <uint64_t>limit
+    return not is_outside
+
+
 def all_finite(array):
     """Whether a float32 or float64 array is free of NaN and infinity."""
     cdef bint is_single = array.dtype == FLOAT32, answer
@@ -117,6 +127,24 @@ cdef inline void add_row(
         total[index] += row[index]
 
 
+cdef object stable_order(const int64_t* numbers, rows):
+    """NumPy sorts plain numbers many times faster than indices, so each row carries its place."""
+    cdef Py_ssize_t count = len(rows), index
+    cdef int bits = int(count).bit_length()
+    cdef int64_t seen = 0
+    order = np.empty(count, ROW_NUMBER)
+    cdef int64_t* keys = <int64_t*>cnp.PyArray_DATA(order)
+    for index in range(count):
+        seen |= numbers[index]
+        keys[index] = <int64_t>(<uint64_t>numbers[index] << bits | index)
+    if seen >> (63 - bits):
+        return rows.argsort(kind="stable")
+    order.sort()
+    for index in range(count):
+        keys[index] &= (<int64_t>1 << bits) - 1
+    return order
+
+
 def add_up_rows(rows, gradient, sums):
     """The distinct `rows` in order, and the sum of each one's gradients, added as they come.
 
@@ -129,7 +157,7 @@ def add_up_rows(rows, gradient, sums):
     cdef char* source = plain_memory(
         gradient, FLOAT32 if is_single else FLOAT64, count * width, False
     )
-    order = rows.argsort(kind="stable")
+    order = stable_order(numbers, rows)
     distinct = np.empty(count, ROW_NUMBER)
     cdef const int64_t* places = <int64_t*>cnp.PyArray_DATA(order)
     cdef int64_t* found = <int64_t*>cnp.PyArray_DATA(distinct)

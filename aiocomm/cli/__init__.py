@@ -9,6 +9,7 @@ from aiocomm.cli.fabric import fabric
 from aiocomm.cli.federated import federated
 from aiocomm.cli.info import info
 from aiocomm.cli.paramserver import paramserver
+from aiocomm.cli.reshard import reshard
 from aiocomm.cli.run import run
 from aiocomm.cli.status import status
 
@@ -26,3 +27,4 @@ main.add_command(fabric)
 main.add_command(federated)
 main.add_command(info)
 main.add_command(paramserver)
+main.add_command(reshard)

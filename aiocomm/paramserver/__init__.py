@@ -1,6 +1,7 @@
 """A sharded parameter server that survives being killed. See docs/how-to/paramserver.md."""
 
 from aiocomm.paramserver.client import ParameterClient
+from aiocomm.paramserver.distributions import Normal, Uniform, Zeros
 from aiocomm.paramserver.errors import AlreadyInitializedError, CheckpointError, UninitializedError
 from aiocomm.paramserver.optimizers import SGD, Adadelta, Adagrad, Adam
 from aiocomm.paramserver.server import ParameterServer
@@ -12,7 +13,10 @@ __all__ = [
     "Adam",
     "AlreadyInitializedError",
     "CheckpointError",
+    "Normal",
     "ParameterClient",
     "ParameterServer",
+    "Uniform",
     "UninitializedError",
+    "Zeros",
 ]

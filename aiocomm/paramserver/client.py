@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import difflib
 import secrets
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -17,16 +16,25 @@ from aiocomm._fast import check_unmoved
 from aiocomm.address import Address, AddressLike
 from aiocomm.arrays import as_tensor
 from aiocomm.core.worker import Worker
-from aiocomm.errors import ConfigError, LimitError, MismatchError, PeerFailedError, StateError
+from aiocomm.errors import (
+    ConfigError,
+    LimitError,
+    MismatchError,
+    NotSupportedError,
+    PeerFailedError,
+    StateError,
+)
 from aiocomm.keywords import WorkerOptions
 from aiocomm.paramserver.connection import Call, Connection, call_together
+from aiocomm.paramserver.distributions import Distribution
 from aiocomm.paramserver.errors import AlreadyInitializedError, CheckpointError, UninitializedError
+from aiocomm.paramserver.gradients import read_gradient
 from aiocomm.paramserver.layout import Layout, Piece, to_array
 from aiocomm.paramserver.optimizers import KINDS, Optimizer
+from aiocomm.paramserver.pushing import Pusher
 from aiocomm.paramserver.reading import copy_rows, pull
-from aiocomm.paramserver.serial import MAX_BYTES_ON_LOOP
 from aiocomm.paramserver.service import SAME_LIST
-from aiocomm.paramserver.shard import Array, Rows, ShardId, Update
+from aiocomm.paramserver.shard import Array, ShardId, placeholder
 
 _Out = TypeVar("_Out")
 
@@ -73,9 +81,7 @@ class ParameterClient:
         # The names that this trainer has added. It is None unless this is the elected trainer.
         self._added: set[str] | None = None
         self._was_interrupted = False
-        # Updates go one at a time, so that a server need only remember the number of the last.
-        self._pushing = asyncio.Lock()
-        self._updates_sent = 0
+        self._pusher = Pusher(self._servers)
 
     async def __aenter__(self) -> Self:
         """Connect to every server, waiting up to `timeout` for each.
@@ -150,7 +156,8 @@ class ParameterClient:
         Args:
             name: The parameter's name, of up to 1,024 characters.
             array: Its first values, which fix its shape and dtype. The dtype is float32, float64,
-                int32, uint32, int64 or uint64.
+                int32, uint32, int64 or uint64. Or a `Normal`, `Uniform` or `Zeros`, of which each
+                server makes its own rows.
             optimizer: An `SGD`, `Adagrad`, `Adadelta` or `Adam`, with which gradients are applied.
 
         Raises:
@@ -158,6 +165,8 @@ class ParameterClient:
             ValueError: There is a parameter of this name already.
             LimitError: The name is too long, or a server's share passes `max_message_bytes`.
             MismatchError: The dtype is not one of those.
+            MemoryError: A server has no room for its share. Start again from `begin_init`.
+            NotSupportedError: A server's release is too old to draw values.
             AlreadyInitializedError: A trainer has called `finish_init`.
             PeerFailedError: A server was lost. Start again from `begin_init`.
             StateError: Initializing was interrupted earlier. Start again from `begin_init`.
@@ -173,20 +182,13 @@ class ParameterClient:
             raise LimitError(f"a parameter's name may have at most {_LONGEST_NAME} characters")
         if type(optimizer) not in KINDS.values():
             raise TypeError(f"the optimizer must be one of aiocomm's: {', '.join(KINDS)}")
-        values = to_array(array)
-        layout = Layout.plan(name, values, len(self._servers))
-        settings = optimizer.describe()
-        shares = list(layout.cut(values.astype(layout.dtype, copy=False)))
+        call_name, calls = _calls_that_add(self._servers, name, array, optimizer)
         async with self._initializing:
             added = await self._be_elected()
             if name in added:
                 raise ValueError(f"there is a parameter named {name!r} already")
-            calls = [
-                Call(self._servers[server], (name, layout.shape, start, settings, share), None)
-                for (server, start, _), share in shares
-            ]
             with self._resigning_on_failure():
-                await call_together("add", calls)
+                await call_together(call_name, calls)
             added.add(name)
 
     async def finish_init(self) -> None:
@@ -209,7 +211,7 @@ class ParameterClient:
             await self._be_elected()
             first, *others = self._servers
             with self._resigning_on_failure():
-                await call_together("seal", [Call(server, (), None) for server in others])
+                await call_together("seal", [Call(server, ()) for server in others])
                 await first.call_once("seal")
             self._added = None
             await self._learn_layouts()
@@ -217,12 +219,13 @@ class ParameterClient:
     async def send_grad(self, name: str, grad: Any, rows: Any = None) -> None:
         """Take one step of a parameter's optimizer. The step has been applied when this returns.
 
-        The gradient is checked in full before any of it is sent, so bad input changes no server.
+        The gradient is checked in full before any of it is applied, so bad input changes no server.
 
         Args:
             name: The parameter's name.
             grad: The gradient, with the parameter's dtype and the shape of `parameter[rows]`. An
-                integer parameter also takes floats.
+                integer parameter also takes floats. A sparse tensor updates only the rows that it
+                has entries in, as if they had been passed as `rows`.
             rows: Indices along the first axis, in any shape and order. The gradients of repeated
                 rows add up, and other rows keep their values and state. The default is all rows.
 
@@ -230,7 +233,7 @@ class ParameterClient:
             KeyError: There is no parameter of this name.
             MismatchError: The gradient has the wrong shape or dtype.
             IndexError: A row is negative or out of range.
-            TypeError: `rows` are not integers.
+            TypeError: `grad` is None, or `rows` are not integers.
             ValueError: The gradient holds NaN or infinity.
             UninitializedError: No trainer has called `finish_init` yet.
 
@@ -238,11 +241,10 @@ class ParameterClient:
             Each server applies either its whole share of the gradient or none of it.
         """
         layout = _find(await self._layouts_now(), name)
-        chosen = None if rows is None else layout.check_rows(rows)
-        await self._push([(layout, to_array(grad), chosen)])
+        await self._pusher.push(self._worker.uid, [(layout, *read_gradient(layout, grad, rows))])
 
     async def send_grads(self, grads: Mapping[str, Any]) -> None:
-        """Take one step for each of several whole parameters, with one call to each server.
+        """Take one step for each of several parameters, with one call to each server.
 
         One client's gradients go one after another, so this is faster than many `send_grad`.
 
@@ -252,6 +254,7 @@ class ParameterClient:
         Raises:
             KeyError: There is no parameter of one of the names.
             MismatchError: A gradient has the wrong shape or dtype.
+            TypeError: A gradient is None.
             ValueError: A gradient holds NaN or infinity.
             UninitializedError: No trainer has called `finish_init` yet.
 
@@ -259,7 +262,9 @@ class ParameterClient:
             Each server applies either its whole share of all the gradients or none of it.
         """
         layouts = await self._layouts_now()
-        await self._push([(_find(layouts, n), to_array(grad), None) for n, grad in grads.items()])
+        named = [(_find(layouts, name), grad) for name, grad in grads.items()]
+        gradients = [(layout, *read_gradient(layout, grad, None)) for layout, grad in named]
+        await self._pusher.push(self._worker.uid, gradients)
 
     @overload
     async def get_param(self, name: str, rows: Any = None, out: None = None) -> Array: ...
@@ -391,14 +396,12 @@ class ParameterClient:
             self._was_interrupted, self._added = self._added is not None, None
             for server in self._servers:
                 server.drop()
-            if isinstance(error, PeerFailedError):
+            if isinstance(error, PeerFailedError | MemoryError | NotSupportedError):
                 error.add_note("Initializing was interrupted; start again from begin_init().")
             raise
 
     async def _join_all(self, job: str | None) -> list[Any]:
-        calls = [
-            Call(server, (server.shard_id, job), (server.shard_id, job)) for server in self._servers
-        ]
+        calls = [Call.repeatable(server, "join", server.shard_id, job) for server in self._servers]
         return await call_together("join", calls)
 
     async def _learn_layouts(self) -> bool:
@@ -433,24 +436,23 @@ class ParameterClient:
             await self._learn_layouts()
         return self._layouts
 
-    async def _push(self, gradients: Sequence[tuple[Layout, Array, Rows | None]]) -> None:
-        def share_out() -> dict[int, list[Update]]:
-            shares = defaultdict(list)
-            for layout, gradient, rows in gradients:
-                for server, update in layout.updates(gradient, rows):
-                    shares[server].append(update)
-            return shares
 
-        async with self._pushing:
-            # Every gradient is checked before any is sent, so bad input changes no server.
-            is_long = sum(gradient.nbytes for _, gradient, _ in gradients) > MAX_BYTES_ON_LOOP
-            shares = await asyncio.to_thread(share_out) if is_long else share_out()
-            self._updates_sent += 1
-            calls = []
-            for server, updates in shares.items():
-                args = (self._worker.uid, self._updates_sent, updates)
-                calls.append(Call(self._servers[server], (*args, False), (*args, True)))
-            await call_together("push", calls)
+def _calls_that_add(
+    servers: Sequence[Connection], name: str, first: Any, optimizer: Optimizer
+) -> tuple[str, list[Call]]:
+    settings = optimizer.describe()
+    if isinstance(first, Distribution):
+        layout = Layout.plan(name, placeholder(first.shape, first.dtype), len(servers))
+        return "draw", [
+            Call(servers[server], (name, start, stop, settings, first.describe()))
+            for server, start, stop in layout.pieces
+        ]
+    values = to_array(first)
+    layout = Layout.plan(name, values, len(servers))
+    return "add", [
+        Call(servers[server], (name, layout.shape, start, settings, share))
+        for (server, start, _), share in layout.cut(values.astype(layout.dtype, copy=False))
+    ]
 
 
 def _find(layouts: Mapping[str, Layout], name: str) -> Layout:

@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiocomm._fast import as_array, recycled_array
-from aiocomm._kernels.optimizer import PARAMETER_DTYPES, add_up_rows, all_finite, rows_ascend_below
+from aiocomm._kernels.optimizer import (
+    PARAMETER_DTYPES,
+    add_up_rows,
+    rows_ascend_below,
+    rows_lie_below,
+)
 from aiocomm.arrays import check_elements_apart
 from aiocomm.errors import MismatchError
 from aiocomm.paramserver.shard import Array, Rows, Update, step_dtype
@@ -37,6 +42,7 @@ class Layout:
 
     @classmethod
     def plan(cls, name: str, array: Array, servers: int) -> Layout:
+        """Spread a parameter that has the shape and dtype of `array`."""
         dtype = np.dtype(array.dtype.name) if array.dtype.kind in "iuf" else array.dtype
         if dtype not in PARAMETER_DTYPES:
             allowed = ", ".join(each.name for each in PARAMETER_DTYPES)
@@ -59,22 +65,22 @@ class Layout:
         given = to_array(rows)
         if not self.shape:
             raise IndexError(f"{self.name!r} is a scalar, so it has no rows")
-        if given.size:
-            if given.dtype.kind not in "iu":
-                raise TypeError(f"rows must be integers, not {given.dtype}")
+        if given.size and given.dtype.kind not in "iu":
+            raise TypeError(f"rows must be integers, not {given.dtype}")
+        chosen = given.astype(np.int64, order="C")
+        if not rows_lie_below(chosen, self.shape[0]):
             low, high = int(given.min()), int(given.max())
-            if low < 0 or high >= self.shape[0]:
-                raise IndexError(
-                    f"row {low if low < 0 else high} is out of range: "
-                    f"{self.name!r} has {self.shape[0]} rows, numbered from 0"
-                )
-        return given.astype(np.int64, order="C")
+            raise IndexError(
+                f"row {low if low < 0 else high} is out of range: "
+                f"{self.name!r} has {self.shape[0]} rows, numbered from 0"
+            )
+        return chosen
 
     def shape_of(self, rows: Rows | None) -> tuple[int, ...]:
         return self.shape if rows is None else rows.shape + self.shape[1:]
 
     def updates(self, gradient: Array, rows: Rows | None) -> list[tuple[int, Update]]:
-        """Check a gradient, and give each server its share.
+        """Check a gradient's shape and dtype, and give each server its share.
 
         A server whose rows are all untouched gets an empty share, so that it counts the step too.
         """
@@ -84,12 +90,6 @@ class Layout:
             if not rows_ascend_below(rows, self.shape[0]):
                 sums = recycled_array(gradient.shape, gradient.dtype)
                 rows, gradient = add_up_rows(rows, gradient, sums)
-        if not all_finite(gradient):
-            raise ValueError(
-                f"the gradient of {self.name!r} holds NaN or infinity"
-                f"{'' if rows is None else ', or its repeated rows add up to that'}; "
-                "nothing was changed"
-            )
         if rows is None or len(self.pieces) == 1:
             return [(piece.server, (self.name, share, rows)) for piece, share in self.cut(gradient)]
         updates: list[tuple[int, Update]] = []
@@ -97,6 +97,10 @@ class Layout:
             share = slice(*rows.searchsorted((start, stop)))
             updates.append((server, (self.name, gradient[share], rows[share] - start)))
         return updates
+
+    def takes_as_it_is(self, gradient: Array) -> bool:
+        flags = gradient.flags
+        return flags.c_contiguous and flags.aligned and gradient.dtype == step_dtype(self.dtype)
 
     def _check_gradient(self, gradient: Array, shape: tuple[int, ...]) -> Array:
         if gradient.shape != shape:

@@ -22,7 +22,7 @@ async def pull(
     for (layout, _), reads in zip(wanted, plans, strict=True):
         for read in reads:
             asked[read.server].append((layout.name, read.rows))
-    calls = [Call(servers[server], (some,), (some,)) for server, some in asked.items()]
+    calls = [Call.repeatable(servers[server], "pull", some) for server, some in asked.items()]
     replies = dict(zip(asked, map(iter, await call_together("pull", calls)), strict=True))
     return [
         await _assemble(layout, rows, [(read, next(replies[read.server])) for read in reads])

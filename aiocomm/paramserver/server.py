@@ -55,7 +55,7 @@ class ParameterServer:
             raise ConfigError("the checkpoint directory's name is empty")
         self._worker = Worker(**options)
         directory = None if checkpoint_dir is None else CheckpointDirectory(checkpoint_dir, log)
-        self._service = Service(directory)
+        self._service = Service(self._worker, directory)
         self._cleanup: contextlib.AsyncExitStack | None = None
         self._stopped = asyncio.Event()
 
@@ -105,8 +105,7 @@ class ParameterServer:
             cleanup.push_async_callback(self._service.close)
             await self._service.open()
             cleanup.push_async_callback(self._close_worker)
-            for name, handler in self._service.handlers().items():
-                self._worker.register(name, handler)
+            self._service.register_handlers()
             await self._worker.listen(self._wanted.host, self._wanted.port)
             if self._interval is not None:
                 saving = asyncio.create_task(self._save_periodically(self._interval))

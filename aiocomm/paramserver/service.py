@@ -3,74 +3,86 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
+from aiocomm._fast import CallAllowance, Handler
 from aiocomm.checkpoints.directory import CheckpointDirectory
 from aiocomm.core.caller import caller
-from aiocomm.core.worker import Endpoint
+from aiocomm.core.worker import Endpoint, Worker
 from aiocomm.errors import MismatchError, StateError
-from aiocomm.paramserver import checkpoint
+from aiocomm.paramserver.access import Access
+from aiocomm.paramserver.distributions import build_distribution
 from aiocomm.paramserver.errors import UninitializedError
+from aiocomm.paramserver.filling import drawn_part, given_part
 from aiocomm.paramserver.optimizers import build_optimizer
+from aiocomm.paramserver.saving import Saver
 from aiocomm.paramserver.serial import SerialExecutor
 from aiocomm.paramserver.shard import Array, Part, Selection, Shard, ShardId, Update
+from aiocomm.paramserver.stalls import StallWatch
 
 log = logging.getLogger("aiocomm.paramserver")
 
 # Every call's name starts with this. The number is the protocol's version.
 PREFIX = "paramserver.1."
 SAME_LIST = "every client must list the same servers, in the same order"
+# What the arguments of the calls to one handler may take, beside those of one that is larger.
+ALLOWANCE_BYTES = 16 << 20
 
 
 class Service:
     """A server's shard and its checkpoints, with one method for each call."""
 
-    def __init__(self, directory: CheckpointDirectory | None) -> None:
-        self._directory = directory
+    def __init__(self, worker: Worker, directory: CheckpointDirectory | None) -> None:
+        self._worker = worker
         self._compute = SerialExecutor()
-        self._disk = SerialExecutor()
+        self._saver = None if directory is None else Saver(directory, self._compute)
+        self._stalls = StallWatch(worker, self._is_short_of_memory)
+        self._allowances: list[CallAllowance] = []
         self._shard: Shard | None = None
+        self._access: Access | None = None  # It exists once the job is committed.
         self._initializer: Endpoint | None = None
         self._is_sealed = False
         self._sealing: asyncio.Task[None] | None = None
         # This is set for good once the job is committed, or the server is stopping.
         self._wake = asyncio.Event()
-        self._saving = asyncio.Lock()
-        self._saves: set[asyncio.Task[None]] = set()
-        self._snapshots_begun = 0
-        self._last_snapshot_saved = 0
-        self._changes_saved = 0
-
-    def handlers(self) -> dict[str, Callable[..., object]]:
-        names = ("join", "wait", "claim", "add", "seal", "push", "pull", "save")
-        return {PREFIX + name: getattr(self, name) for name in names}
 
     async def open(self) -> None:
-        if self._directory is not None:
-            self._shard = await self._disk.submit(self._directory.open, checkpoint.read)
+        if self._saver is not None:
+            self._shard = await self._saver.open()
         if self._shard is not None:
             self._is_sealed = True
             if self._shard.committed:
-                self._wake.set()
+                self._begin_training(self._shard)
+
+    def register_handlers(self) -> None:
+        self._worker._check_capable("messages")
+        for name in ("join", "wait", "claim", "add", "draw", "seal", "push", "pull", "save"):
+            allowance = CallAllowance(ALLOWANCE_BYTES, self._stalls.alert)
+            self._allowances.append(allowance)
+            handler = Handler(PREFIX + name, getattr(self, name), None, allowance=allowance)
+            self._worker._engine.dispatcher.register(handler)
 
     def dismiss_waiters(self) -> None:
         """End the calls that wait for initialization. Their clients retry after the restart."""
         self._wake.set()
 
     async def close(self) -> None:
-        try:
-            if self._saves:
-                await asyncio.wait(self._saves)
+        self._stalls.close()
+        async with contextlib.AsyncExitStack() as cleanup:
+            cleanup.push_async_callback(self._compute.close)
+            if self._saver is not None:
+                cleanup.push_async_callback(self._saver.close)
+                await self._saver.wait()
             await self._compute.submit(lambda: None)
             await self.save_changes()
-        finally:
-            released = self._disk.submit(self._directory.close) if self._directory else None
-            await asyncio.gather(self._compute.close(), self._disk.close())
-            if released is not None:
-                await released
+
+    def _is_short_of_memory(self) -> bool:
+        held_back = [allowance.rearm() for allowance in self._allowances]
+        return any(held_back) or (self._access is not None and self._access.loans.waiters > 0)
 
     # Initializing.
 
@@ -96,7 +108,7 @@ class Service:
             name: (part.values.dtype.name, part.shape, part.first_row, part.values.shape)
             for name, part in shard.parts.items()
         }
-        return {"job": shard.job, "parts": parts}
+        return {"job": shard.job, "parts": parts, "clock": shard.applied.clock}
 
     async def wait(self) -> None:
         """Return once the job is committed. A cancelled reply says that the server is stopping."""
@@ -128,34 +140,48 @@ class Service:
         optimizer: dict[str, Any],
         values: Array,
     ) -> None:
-        shard = self._claimed_shard()
+        self._claimed_shard()
+        part = given_part(self._compute, shape, first_row, build_optimizer(optimizer), values)
+        await self._add_part(name, part)
 
-        def add() -> None:
-            shard.parts[name] = Part.new(shape, first_row, build_optimizer(optimizer), values)
-
-        await self._compute.submit(add)
+    async def draw(
+        self, name: str, start: int, stop: int, optimizer: dict[str, Any], values: dict[str, Any]
+    ) -> None:
+        self._claimed_shard()
+        distribution = build_distribution(values)
+        part = drawn_part(self._compute, distribution, start, stop, build_optimizer(optimizer))
+        await self._add_part(name, part)
 
     async def seal(self) -> None:
         """Make the initial values durable. On the first server, that commits the job."""
         shard = self._claimed_shard()
+        is_first = shard.id.position == 0
 
         async def seal() -> None:
-            is_first = shard.id.position == 0
-            if self._directory is not None:
-                await self._write(shard, commits=is_first)
+            if self._saver is not None:
+                await self._saver.write(shard, commits=is_first)
             self._is_sealed = True
             if is_first:
-                shard.committed = True
-                self._wake.set()
+                self._begin_training(shard)
 
-        self._sealing = self._detach(seal())
+        if self._saver is None:
+            return await seal()
+        self._sealing = self._saver.detach(seal())
         await asyncio.shield(self._sealing)
+
+    async def _add_part(self, name: str, making: Awaitable[Part]) -> None:
+        part = await making
+        await self._compute.complete(self._claimed_shard().parts.__setitem__, name, part)
 
     def _commit(self, shard: Shard) -> None:
         if not shard.committed:
-            shard.committed = True
             shard.changes += 1
-            self._wake.set()
+            self._begin_training(shard)
+
+    def _begin_training(self, shard: Shard) -> None:
+        shard.committed = True
+        self._access = Access(shard, self._compute, self._stalls.alert)
+        self._wake.set()
 
     def _is_committed(self) -> bool:
         return self._shard is not None and self._shard.committed
@@ -175,59 +201,38 @@ class Service:
 
     # Training.
 
-    def push(self, client: int, number: int, updates: list[Update], is_retry: bool) -> object:
-        nbytes = sum(gradient.nbytes for _, gradient, _ in updates)
-        apply = self._committed_shard().apply
-        return self._compute.run(nbytes, apply, client, number, is_retry, updates)
+    def push(
+        self,
+        client: int,
+        number: int,
+        updates: list[Update],
+        is_retry: bool,
+        sent_after: int | None = None,
+    ) -> object:
+        shard, access = self._committed()
+        apply = partial(shard.apply, client, number, updates, is_retry, sent_after)
+        return access.update(updates, apply)
 
     def pull(self, selections: list[Selection]) -> object:
-        shard = self._committed_shard()
-        copies = shard.allocate_copies(selections)
-        return self._compute.run(
-            sum(copy.nbytes for copy in copies), shard.read, selections, copies
-        )
+        return self._committed()[1].read(selections)
 
-    def _committed_shard(self) -> Shard:
-        if self._shard is None or not self._shard.committed:
+    def _committed(self) -> tuple[Shard, Access]:
+        if self._shard is None or self._access is None:
             raise UninitializedError("no trainer has called finish_init")
-        return self._shard
+        return self._shard, self._access
 
     # Saving.
 
     async def save(self) -> None:
-        if self._directory is None:
+        if self._saver is None:
             raise StateError("it has no checkpoint directory; start it with one to save")
-        await asyncio.shield(self._detach(self._write(self._committed_shard())))
+        shard, _ = self._committed()
+        await asyncio.shield(self._saver.detach(self._saver.write(shard)))
 
     async def save_changes(self) -> None:
         shard = self._shard
-        if self._directory and shard and shard.committed and shard.changes != self._changes_saved:
+        if self._saver and shard and shard.committed and not self._saver.has_saved(shard):
             await self.save()
-
-    def _detach(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run `work` in a task that outlives a cancelled call, since its thread cannot stop."""
-
-        def on_done(task: asyncio.Task[None]) -> None:
-            self._saves.discard(task)
-            if not task.cancelled() and task.exception() is not None:
-                log.error("a checkpoint failed, and the last one is kept: %r", task.exception())
-
-        task = asyncio.create_task(work)
-        self._saves.add(task)
-        task.add_done_callback(on_done)
-        return task
-
-    async def _write(self, shard: Shard, commits: bool = False) -> None:
-        assert self._directory is not None
-        asked_after = self._snapshots_begun
-        async with self._saving:
-            if self._last_snapshot_saved > asked_after and shard.committed:
-                return  # One snapshot serves all who asked before it was taken.
-            self._snapshots_begun += 1
-            snapshot = await self._compute.submit(shard.snapshot)
-            snapshot.committed |= commits
-            await self._disk.submit(self._directory.save, partial(checkpoint.write, snapshot))
-            self._last_snapshot_saved, self._changes_saved = self._snapshots_begun, snapshot.changes
 
 
 async def _first_of(*waits: Awaitable[object]) -> None:

@@ -63,7 +63,7 @@ async def count_to(ps, last):
 
 async def test_a_version_1_checkpoint_opens_whole(tmp_path):
     shutil.copy(VERSION_1, tmp_path / "checkpoint-00000002.safetensors")
-    assert list(checkpoint.read(VERSION_1).applied.values()) == [2]
+    assert [number for _, number in checkpoint.read(VERSION_1).applied.pairs()] == [2]
     async with running(tmp_path) as resumed, running(None) as fresh:
         await train_the_sample(fresh)
         expected = await step_the_sample(fresh)

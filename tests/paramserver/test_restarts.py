@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import itertools
 import random
 import re
 import signal
@@ -12,7 +11,8 @@ import numpy as np
 import pytest
 
 import aiocomm
-from aiocomm.paramserver import SGD, Adam, ParameterClient, ParameterServer, shard
+from aiocomm.paramserver import SGD, Adam, ParameterClient, ParameterServer, applied, shard
+from aiocomm.paramserver.connection import Connection
 from aiocomm.testing import FaultProxy
 from tests.paramserver.helpers import LARGE, assert_same, initialize, job, noise, servers
 from tests.support import peer_process, until
@@ -72,8 +72,10 @@ async def mortal(directory, **options):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(300)
 async def test_100_sigkills_at_random_moments_lose_no_finished_save(tmp_path):
     ones, sent, saved = np.ones(20_000), 0, 0
+    has_saved = asyncio.Event()
 
     async def train(ps):
         nonlocal sent, saved
@@ -83,18 +85,22 @@ async def test_100_sigkills_at_random_moments_lose_no_finished_save(tmp_path):
             [reached] = await ps.get_param("n", [0])
             await ps.save()
             saved = reached
+            has_saved.set()
 
     async with mortal(tmp_path, checkpoint_interval=0.003) as server:
         async with ParameterClient([server.address]) as ps:
             await initialize(ps, SGD(lr=1, maximize=True), {"n": ones * 0})
-        for kills in itertools.count():
+        for kills in range(101):
             async with ParameterClient([server.address]) as ps:
                 values = await ps.get_param("n")
                 assert saved <= values.min() == values.max() <= sent
-                if kills >= 100 and saved:
+                if kills == 100:
                     break
                 sent = values[0]
+                has_saved.clear()
                 training = asyncio.create_task(train(ps))
+                if kills % 10 == 0:  # On a slow disk, no save would finish in the time below.
+                    await has_saved.wait()
                 await asyncio.sleep(random.uniform(0, 0.02))
                 training.cancel()  # the server goes on with what it was asked
                 await server.restart()
@@ -134,13 +140,14 @@ async def train_after_loss(ps, train):
 
 @pytest.mark.parametrize("restart", [False, True])
 async def test_a_gradient_whose_reply_is_lost_is_applied_once(tmp_path, monkeypatch, restart):
-    apply, applied = shard.Shard.apply, asyncio.Event()
+    apply, has_applied = shard.Shard.apply, asyncio.Event()
 
     def apply_and_lose_the_reply(*args):
-        apply(*args)
-        if not applied.is_set():
+        clock = apply(*args)
+        if not has_applied.is_set():
             proxy.stall()
-            applied.set()
+            has_applied.set()
+        return clock
 
     monkeypatch.setattr(shard.Shard, "apply", apply_and_lose_the_reply)
     async with contextlib.AsyncExitStack() as lives:
@@ -152,7 +159,7 @@ async def test_a_gradient_whose_reply_is_lost_is_applied_once(tmp_path, monkeypa
         ):
             await initialize(ps, SGD(lr=1), {"w": np.zeros(1)})
             sending = asyncio.gather(*(ps.send_grad("w", np.ones(1)) for _ in range(3)))
-            await applied.wait()
+            await has_applied.wait()
             if restart:
                 await lives.aclose()
                 successor = ParameterServer(port=server.address.port, checkpoint_dir=tmp_path)
@@ -163,13 +170,54 @@ async def test_a_gradient_whose_reply_is_lost_is_applied_once(tmp_path, monkeypa
             assert await ps.get_param("w") == -3
 
 
-def test_the_record_of_clients_is_bounded_and_a_forgotten_one_cannot_retry():
-    held = shard.Shard("job", shard.ShardId(0, 1))
-    for client in range(shard.MAX_CLIENTS_REMEMBERED + 1):
-        held.apply(client, 1, False, [])
-    assert len(held.applied) == shard.MAX_CLIENTS_REMEMBERED
-    with pytest.raises(aiocomm.StateError, match="cannot tell"):
-        held.apply(0, 1, True, [])
+def test_the_record_of_clients_is_bounded_and_only_a_forgotten_one_cannot_retry():
+    record, most = applied.AppliedGradients(), applied.MAX_CLIENTS_REMEMBERED
+    for client in range(most + 1):
+        record.add(client, 1, 2)
+    restored = applied.AppliedGradients(record.pairs(), record.clock)
+    for each in (record, restored):
+        assert len(each.pairs()) == most
+        assert each.includes(1, 1, True, None)
+        assert not each.includes(most + 1, 1, True, record.clock - 100)
+        for sent_after in (None, 0):
+            with pytest.raises(aiocomm.StateError, match="cannot tell"):
+                each.includes(0, 1, True, sent_after)
+
+
+@pytest.mark.parametrize("lost", ["before the gradient", "with the gradient"])
+async def test_a_first_gradient_is_taken_by_a_server_that_has_forgotten_others(
+    tmp_path, monkeypatch, lost
+):
+    monkeypatch.setattr(applied, "MAX_CLIENTS_REMEMBERED", 2)
+    one, read_clock = np.ones(1), Connection.read_clock
+
+    async def read_clock_and_lose_the_gradient(connection):
+        await read_clock(connection)
+        proxy.stall()
+
+    async with contextlib.AsyncExitStack() as lives:
+        server = ParameterServer(checkpoint_dir=tmp_path, close_timeout=0.05)
+        await lives.enter_async_context(server)
+        async with (
+            FaultProxy(server.address) as proxy,
+            ParameterClient([proxy.address], shared_memory=False) as new,
+        ):
+            await initialize(new, SGD(lr=1), {"w": np.zeros(1)})
+            for _ in range(5):
+                async with ParameterClient([server.address]) as other:
+                    await other.send_grad("w", one)
+            if lost == "with the gradient":
+                monkeypatch.setattr(Connection, "read_clock", read_clock_and_lose_the_gradient)
+                sending = asyncio.create_task(new.send_grad("w", one))
+                await until(lambda: new._pusher._updates_sent)
+            else:
+                sending = new.send_grad("w", one)
+            await lives.aclose()
+            async with ParameterServer(port=server.address.port, checkpoint_dir=tmp_path):
+                proxy.cut()
+                proxy.resume()
+                await sending
+                assert await new.get_param("w") == -6
 
 
 async def test_a_server_that_comes_back_empty_is_reported():
