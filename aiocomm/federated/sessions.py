@@ -155,11 +155,13 @@ class Sessions:
         answering = asyncio.ensure_future(
             endpoint._engine.run(self._answer_calls(session), "party")
         )
-        ending = asyncio.ensure_future(_ends_in_order(endpoint))
+        # A receive could watch too. But while one is posted, the engine reads on past a call's
+        # head, and must then copy the start of its payload.
+        ending = asyncio.ensure_future(endpoint.wait_closed())
         try:
             await asyncio.wait([answering, ending], return_when=asyncio.FIRST_COMPLETED)
             if endpoint.closed:
-                in_order = await ending
+                in_order = _was_closed_by_party(endpoint)
             else:
                 answering.result()
         finally:
@@ -343,14 +345,6 @@ async def _break_off(endpoint: Endpoint) -> None:
 def _was_closed_by_party(endpoint: Endpoint) -> bool:
     is_closed = isinstance(endpoint._receive_error, EndpointClosedError)
     return is_closed and not endpoint.worker._is_closing
-
-
-async def _ends_in_order(endpoint: Endpoint) -> bool:
-    try:
-        while True:
-            await endpoint.recv(wire.END)
-    except Exception as error:
-        return isinstance(error, EndpointClosedError)
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,8 +23,7 @@ VERSION = 1
 SECURE_VERSION = 2
 """It has secure aggregation in place of the calls whose data the server could read."""
 
-# These are message tags. Nothing is sent with END, so receiving it tells how the connection ended.
-HEAD, BODY, END = 0xFED0, 0xFED1, 0xFED2
+HEAD, BODY = 0xFED0, 0xFED1  # message tags
 
 # A packer's default buffer is far larger than a head needs. Its size can be set since msgpack 1.1.
 _PACKER_OPTIONS = {"buf_size": 8192} if msgpack.version >= (1, 1) else {}

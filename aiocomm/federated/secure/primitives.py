@@ -74,9 +74,10 @@ class MaskStream:
     """Adds masks to a vector, one part of it after another."""
 
     def __init__(self, masks: Iterable[Mask]) -> None:
-        counter = modes.CTR(_NONCE + (2).to_bytes(4))
+        # Encrypting zeros with GCM gives AES's counter stream. OpenSSL has wider code for GCM than
+        # for CTR, which more than pays for the tag that nobody reads.
         self._streams = [
-            (Cipher(algorithms.AES(mask.key), counter).encryptor(), mask.is_negative)
+            (Cipher(algorithms.AES(mask.key), modes.GCM(_NONCE)).encryptor(), mask.is_negative)
             for mask in masks
         ]
         self._scratch = np.empty(_PIECE_WORDS + 2, np.uint64)  # `update_into` wants a spare block.

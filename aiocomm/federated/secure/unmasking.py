@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from aiocomm._kernels.reduce import find_reduction
 from aiocomm.federated.checkpoint import MaskedSum
 from aiocomm.federated.secure import numbers, primitives, shamir, steps
 from aiocomm.federated.secure.numbers import Array, Words
@@ -21,11 +22,14 @@ _BLOCK_BYTES = 256 << 10
 def add_up(vectors: Sequence[Sequence[Words]]) -> Iterator[None]:
     """Add the other vectors to the first. Each is its wide section and its narrow one."""
     size = _block_bytes(len(vectors)) // 8
-    for is_wide, (total, *terms) in zip((True, False), zip(*vectors, strict=True), strict=True):
-        for start in range(0, total.size, size):
-            block = slice(start, start + size)
-            for term in terms:
-                numbers.add_to(total[block], term[block], is_wide)
+    for is_wide, sections in zip((True, False), zip(*vectors, strict=True), strict=True):
+        for start in range(0, sections[0].size, size):
+            total, *terms = (section[start : start + size] for section in sections)
+            if is_wide:
+                for term in terms:
+                    numbers.add_to(total, term, is_wide)
+            else:
+                find_reduction(numbers.WORD, "sum").apply(total, [total, *terms])
             yield
 
 
