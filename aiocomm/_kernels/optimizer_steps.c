@@ -7,8 +7,11 @@
 /* Every width gives the same bits, because setup.py forbids fusing a multiply with an add. */
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+/* Steps wait for memory. Only the search for NaN gains from AVX-512. */
+#define WIDEST_SEARCH __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define WIDEST_VECTORS
+#define WIDEST_SEARCH
 #endif
 
 enum { CACHE_LINE = 64, ROWS_AHEAD = 8, MOST_PREFETCHED = 512 };
@@ -100,10 +103,11 @@ void aio_optimizer_step(const aio_optimizer *step, enum aio_parameter_type type,
 
 /* Adding one to an exponent of all ones, which NaN and infinity have, carries into the top bit. */
 #define DEFINE_ALL_FINITE(name, Bits, EXPONENT, ONE)                        \
-    WIDEST_VECTORS static bool name(const char *values, size_t count)       \
+    WIDEST_SEARCH static bool name(const char *values, size_t count)        \
     {                                                                       \
         Bits carries = 0, bits;                                             \
-        for (size_t i = 0; i < count; i++) {                                \
+        _Pragma("GCC unroll 4") for (size_t i = 0; i < count; i++)          \
+        {                                                                   \
             memcpy(&bits, values + i * sizeof bits, sizeof bits);           \
             carries |= (bits & EXPONENT) + ONE;                             \
         }                                                                   \

@@ -25,6 +25,8 @@ SMALL_REPLY_BYTES = 1 << 20
 ROOM_FOR_SMALL_REPLIES = 16 << 20
 LEAST_ROOM_FOR_LARGE_REPLIES = 128 << 20
 _REPLY_OVERHEAD = 4 << 10
+# Plain SGD takes a few milliseconds for this many bytes.
+_MOST_EFFORT_ON_LOOP = 4 * MAX_BYTES_ON_LOOP
 
 
 class Access:
@@ -39,6 +41,7 @@ class Access:
         # These are the versions that the parts will have when the work that is queued is done.
         self._current = {name: Version(part.values) for name, part in shard.parts.items()}
         self._old = {name: Version(None) for name in shard.parts}
+        self._effort_per_byte = {name: _effort_per_byte(part) for name, part in shard.parts.items()}
         state_bytes = sum(part.nbytes for part in shard.parts.values())
         self._small = Lane(ROOM_FOR_SMALL_REPLIES)
         self._large = Lane(max(LEAST_ROOM_FOR_LARGE_REPLIES, state_bytes // 16))
@@ -48,13 +51,13 @@ class Access:
     def update(self, updates: Sequence[Update], apply: Callable[[], int]) -> int | Awaitable[int]:
         """Call `apply`, which changes the parts that `updates` name, when no reader can see it."""
         self.loans.collect()
-        nbytes = 0
+        effort = 0
         for name, gradient, _ in updates:
             if self._current[name].readers:
                 return self._update_later(updates, apply)
-            nbytes += gradient.nbytes
+            effort += gradient.nbytes * self._effort_per_byte[name]
         # A save may make the update wait, which the loop must not.
-        if nbytes > MAX_BYTES_ON_LOOP or self._shard.before_step or not self._compute.is_idle:
+        if effort > _MOST_EFFORT_ON_LOOP or self._shard.before_step or not self._compute.is_idle:
             return self._update_later(updates, apply)
         return apply()
 
@@ -157,6 +160,11 @@ class Access:
             part = self._shard.parts[name]
             if not _is_lent(part, rows):
                 part.read(rows, out)
+
+
+def _effort_per_byte(part: Part) -> int:
+    """Return how much longer than plain SGD a step takes. Integers are not vectorized."""
+    return len(part.arrays()) if part.values.dtype.kind == "f" else 8
 
 
 def _is_lent(part: Part, rows: Rows | None) -> bool:

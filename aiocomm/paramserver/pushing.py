@@ -16,6 +16,8 @@ from aiocomm.paramserver.shard import Array, Rows, Update
 
 Gradient = tuple[Layout, Array, Rows | None]
 
+_BYTES_STEPPED_PER_NANOSECOND = 5
+
 
 class Pusher:
     def __init__(self, servers: Sequence[Connection]) -> None:
@@ -40,6 +42,9 @@ class Pusher:
             for position, updates in shares.items():
                 server, args = self._servers[position], (client, self._updates_sent, updates)
                 calls.append(Call(server, (*args, False), partial(server.push_again, args)))
+                if (endpoint := server.endpoint) is not None:
+                    nbytes = sum(gradient.nbytes for _, gradient, _ in updates)
+                    endpoint._expect_answer_within(nbytes // _BYTES_STEPPED_PER_NANOSECOND)
             try:
                 clocks = await call_together("push", calls)
             except MismatchError:

@@ -174,6 +174,9 @@ cdef class EndpointBase(ReceiveBase):
     def _memory_backlog(self):
         return self.sender.flushes.memory_backlog
 
+    def _expect_answer_within(self, uint64_t nanoseconds):
+        self.channel.peer.scheduler.patience.widen_window(nanoseconds)
+
     def _counters(self):
         cdef Receiver receiver = self.channel.receiver
         cdef Link link = self.channel.peer.link

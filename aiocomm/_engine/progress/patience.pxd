@@ -16,6 +16,7 @@ cdef class Patience:
     cdef inline void note_progress(self) noexcept
     cdef inline void note_going_to_sleep(self) noexcept
     cdef inline void note_woken_after(self, uint64_t wait) noexcept
+    cdef inline void widen_window(self, uint64_t wait) noexcept
     cdef inline void note_bulk(self, size_t size) noexcept
     cdef inline void expect_answer(self, uint64_t now) noexcept
     cdef inline void note_answer(self) noexcept

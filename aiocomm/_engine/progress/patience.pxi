@@ -74,6 +74,11 @@ cdef class Patience:
         if wait < COST_OF_SLEEP:
             self.earn(COST_OF_SLEEP - wait)
 
+    cdef inline void widen_window(self, uint64_t wait) noexcept:
+        """A peer is known to answer within about `wait`, so sleeping would only add a wake-up."""
+        if wait <= LONGEST_WINDOW * self.limit:
+            self.window = max(self.window, wait)
+
     cdef inline void note_bulk(self, size_t size) noexcept:
         """Bytes were moved, and the peer may take as long over its part."""
         self.earn(size // 2)
