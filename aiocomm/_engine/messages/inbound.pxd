@@ -37,6 +37,7 @@ cdef class InboundMessage(Destination):
     cdef uint8_t direct
     cdef uint8_t is_item  # of a stream, so it counts as matched throughout, and demands no credit
     cdef uint8_t demands_credit  # so that its deferred payload comes before a receive asks for it
+    cdef uint8_t is_read_at_once  # by a handler, so it is worth keeping in the cache
     cdef bint is_spoilt  # a rescue failed, and the user may have written over its bytes since
 
     cdef inline uint64_t size(self) noexcept

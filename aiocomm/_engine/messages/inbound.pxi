@@ -28,6 +28,7 @@ cdef class Inflow:
         message.meta_size = envelope.meta_size
         message.body_size = envelope.body_size
         message.charge = charge
+        message.is_read_at_once = header.context == CONTEXT_CALLS
         message.is_item = header.context == CONTEXT_ITEMS
         return message
 
@@ -91,7 +92,10 @@ cdef class InboundMessage(Destination):
             aio_span_write(&self.recipient.target, offset, source, length, self.body_size)
             return
         cdef char* to = (self.recipient.target.base if self.direct else self.data) + offset
-        aio_copy_to_keep(&self.inflow.gauge, to, source, length, self.body_size)
+        if self.is_read_at_once:
+            aio_copy(to, source, length, self.body_size)
+        else:
+            aio_copy_to_keep(&self.inflow.gauge, to, source, length, self.body_size)
 
     cdef int write(self, const char* source, size_t length) except -1:
         cdef size_t part = 0
