@@ -1,4 +1,4 @@
-"""Trainers learn an embedding table through two parameter servers, one of which is killed midway.
+"""Trainers learn an embedding table that outlives a killed server, and moves to more servers.
 
 Run with `python examples/embeddings.py`. It starts the servers and the trainers itself. The model
 predicts a pair's score as the dot product of the two items' vectors.
@@ -6,6 +6,7 @@ predicts a pair's score as the dot product of the two items' vectors.
 
 import asyncio
 import contextlib
+import subprocess
 import sys
 import tempfile
 from asyncio.subprocess import PIPE, Process
@@ -18,11 +19,12 @@ import uvloop
 from numpy.typing import NDArray
 
 import aiocomm
-from aiocomm.paramserver import Adagrad, ParameterClient
+from aiocomm.paramserver import Adagrad, Normal, ParameterClient
 
-TRAINERS, STEPS, BATCH = 3, 300, 1024
-ITEMS, WIDTH = 10_000, 32  # over 1 MiB, so each server holds half of the rows
+TRAINERS, STEPS, BATCH = 3, 150, 1024
+ITEMS, WIDTH = 10_000, 32  # over 1 MiB, so each server holds some of the rows
 HIDDEN = np.random.default_rng(0).uniform(0, 1, (ITEMS, 2)).astype(np.float32)
+AIOCOMM = [sys.executable, "-m", "aiocomm"]
 
 
 def errors(pairs: NDArray[Any], vectors: NDArray[Any]) -> Any:
@@ -31,10 +33,10 @@ def errors(pairs: NDArray[Any], vectors: NDArray[Any]) -> Any:
 
 
 async def train(comm: aiocomm.Communicator, servers: list[aiocomm.Address]) -> None:
-    random = np.random.default_rng(1 + comm.rank)
+    random = np.random.default_rng([len(servers), comm.rank])
     async with ParameterClient(servers) as ps:
         if await ps.begin_init():
-            table = random.normal(0.1, 0.01, (ITEMS, WIDTH)).astype(np.float32)
+            table = Normal((ITEMS, WIDTH), mean=0.1, std=0.01)  # Each server draws its own rows.
             await ps.init_param("items", table, Adagrad(lr=0.05))
             await ps.finish_init()
             print(f"trainer {comm.rank} initialized the table")
@@ -47,8 +49,8 @@ async def train(comm: aiocomm.Communicator, servers: list[aiocomm.Address]) -> N
 
 @contextlib.asynccontextmanager
 async def server(directory: Path, port: int = 0) -> AsyncIterator[tuple[Process, aiocomm.Address]]:
-    command = ["-m", "aiocomm", "paramserver", f"--port={port}", f"--checkpoint-dir={directory}"]
-    process = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=PIPE)
+    command = [*AIOCOMM, "paramserver", f"--port={port}", f"--checkpoint-dir={directory}"]
+    process = await asyncio.create_subprocess_exec(*command, stdout=PIPE)
     try:
         assert process.stdout is not None
         line = await process.stdout.readline()
@@ -64,7 +66,7 @@ async def held_out_error(ps: ParameterClient) -> float:
     return float(np.sqrt(np.mean(errors(pairs, await ps.get_param("items", rows=pairs)) ** 2)))
 
 
-async def main(scratch: Path) -> None:
+async def train_on_two_servers(scratch: Path) -> None:
     async with (
         server(scratch / "a") as (_, first),
         server(scratch / "b") as (victim, second),
@@ -80,9 +82,21 @@ async def main(scratch: Path) -> None:
         print(f"killed the second server at an error of {error:.3f}; starting it again")
         async with server(scratch / "b", second.port):
             await training
-            print(f"error at the end: {await held_out_error(ps):.3f}")
+            print(f"error on two servers: {await held_out_error(ps):.3f}")
+
+
+async def train_on_three_servers(scratch: Path) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        servers = [(await stack.enter_async_context(server(scratch / name)))[1] for name in "xyz"]
+        ps = await stack.enter_async_context(ParameterClient(servers))
+        print(f"error on three servers: {await held_out_error(ps):.3f}")
+        await aiocomm.spawn(train, TRAINERS, servers)
+        print(f"error at the end: {await held_out_error(ps):.3f}")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        uvloop.run(main(Path(scratch)))
+        uvloop.run(train_on_two_servers(Path(scratch)))
+        folders = ["--from=a", "--from=b", "--to=x", "--to=y", "--to=z"]
+        subprocess.run([*AIOCOMM, "reshard", *folders], cwd=scratch, check=True)
+        uvloop.run(train_on_three_servers(Path(scratch)))

@@ -243,9 +243,11 @@ async def test_the_command_serves_and_saves_when_it_is_stopped(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_the_example_learns_across_a_killed_server():
+def test_the_example_learns_across_a_killed_server_and_a_reshard():
     example = Path(__file__).parents[2] / "examples" / "embeddings.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
     assert "resumed from" in done.stderr
+    before, after = re.findall(r"error on \w+ servers: (\S+)", done.stdout)
+    assert before == after
     assert float(re.search(r"at the end: (\S+)", done.stdout)[1]) < 0.12
