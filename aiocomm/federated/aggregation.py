@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,24 +42,28 @@ class Input:
 
 def to_reduce(payload: Payload, reduction: Reduction, target: Operand | None = None) -> Input:
     """Make the input of an allreduce."""
-    count, rest = divmod(payload.contents.nbytes, reduction.itemsize)
+    return Input(_sign_reduction(reduction, payload.contents.nbytes), payload, reduction, target)
+
+
+@functools.lru_cache(maxsize=256)
+def _sign_reduction(reduction: Reduction, nbytes: int) -> tuple[str, ...]:
+    count, rest = divmod(nbytes, reduction.itemsize)
     name = REDUCTION_TYPES[reduction.type_code]
     if rest:
-        raise ValueError(f"{payload.contents.nbytes} bytes are not a whole number of {name}")
-    signature = ("allreduce", f"{name}[{count}]", f"op={reduction.op}")
-    return Input(signature, payload, reduction, target)
+        raise ValueError(f"{nbytes} bytes are not a whole number of {name}")
+    return "allreduce", f"{name}[{count}]", f"op={reduction.op}"
 
 
 class Aggregate:
     """A round's result, which is computed in short steps so that the loop can run between them.
 
-    `payloads` is ready once `steps` is exhausted.
+    `payloads` is ready once `steps` is exhausted, or is None.
     """
 
-    def __init__(self, payloads: list[Payload], steps: Iterable[None] = ()) -> None:
+    def __init__(self, payloads: list[Payload], steps: Iterator[None] | None = None) -> None:
         self.payloads = payloads
-        self.steps = iter(steps)
-        self.nbytes = sum(payload.contents.nbytes for payload in payloads)
+        self.steps = steps
+        self.nbytes = sum([payload.contents.nbytes for payload in payloads])
 
 
 def aggregate(inputs: list[Input]) -> Aggregate:
@@ -76,11 +81,18 @@ def aggregate(inputs: list[Input]) -> Aggregate:
     return Aggregate(payloads)
 
 
-def _reduce(reduction: Reduction, target: Operand, sources: list[Operand]) -> Iterator[None]:
+def _reduce(reduction: Reduction, target: Operand, sources: list[Operand]) -> Iterator[None] | None:
+    """Do a small reduction at once, and return the steps of a large one."""
     divisor = len(sources) if reduction.averages else 1
     if target.nbytes * len(sources) <= _STEP_BYTES:
         fold(reduction, target, sources, divisor)
-        return
+        return None
+    return _reduce_in_steps(reduction, target, sources, divisor)
+
+
+def _reduce_in_steps(
+    reduction: Reduction, target: Operand, sources: list[Operand], divisor: int
+) -> Iterator[None]:
     step = max(_STEP_BYTES // len(sources) // 4096, 1) * 4096
     for start in range(0, target.nbytes, step):
         if start:

@@ -110,7 +110,7 @@ class Coordinator:
     async def _compute(self, outcome: Outcome) -> None:
         """Finish the round's arithmetic, one step in each turn of the loop."""
         result = outcome.result
-        if isinstance(result, Exception):
+        if isinstance(result, Exception) or result.steps is None:
             return
         # Any caller continues the computation, so it does not depend on one party's connection.
         async with self._arithmetic:

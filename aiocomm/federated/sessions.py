@@ -48,6 +48,8 @@ class Session:
     id: bytes = b""
     is_resuming: bool = False
     is_owed_answer: bool = False
+    closing: Awaitable[Outcome] | None = None
+    """What its call waits on. Another session that sends the answer for it clears this."""
     inbox: bytearray = field(default_factory=lambda: bytearray(wire.MAX_CALL_BYTES))
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -223,9 +225,9 @@ class Sessions:
         session.is_owed_answer = True
         try:
             submitted = self._to_input(session, kind, terms, payload, destination)
-            closing = self._submit(session, call, submitted)
+            session.closing = self._submit(session, call, submitted)
             del submitted, payload, destination  # Only the round may keep their memory alive.
-            outcome = await closing
+            outcome = await session.closing
         except (StateError, NotSupportedError, EndpointClosedError) as error:
             if not self._is_stopping:
                 self._log(logging.WARNING, "refused a call: %s", wire.printable(str(error)))
@@ -233,8 +235,10 @@ class Sessions:
                 return  # The party repeats its call when the server is back.
             await wire.send(session.endpoint, ["refused", *wire.describe_error(error)])
         else:
-            has_result = kind == "broadcast" and terms == [session.rank, False]
-            await self._answer(session, outcome, has_result)
+            if session.closing is not None:
+                session.closing = None
+                has_result = kind == "broadcast" and terms == [session.rank, False]
+                await self._answer(session, outcome, has_result)
 
     def _submit(self, session: Session, call: int, submitted: Input) -> Awaitable[Outcome]:
         return self._coordinator.submit(session.rank, call, submitted)
@@ -321,7 +325,26 @@ class Sessions:
         if encoded is None:
             encoded = await self._encode_answer(outcome, limit, has_result)
             outcome.answers = {(limit, has_result): encoded}
+            if not encoded[1] and outcome.kind != "broadcast":
+                self._answer_others(outcome, limit, encoded[0])
         await wire.send_encoded(session.endpoint, encoded)
+
+    def _answer_others(self, outcome: Outcome, limit: int, head: bytes) -> None:
+        """Send a small answer for the sessions that would wake only in the loop's next turn."""
+        for other in self._by_rank.values():
+            closing, endpoint = other.closing, other.endpoint
+            if (
+                isinstance(closing, asyncio.Future)
+                and closing.done()
+                and not (closing.cancelled() or closing.exception())
+                and closing.result() is outcome
+                and endpoint._max_message_bytes == limit
+            ):
+                try:
+                    endpoint.send_nowait(head, wire.HEAD)
+                except (AiocommError, OSError):
+                    continue  # Its own session tries again, and deals with the error.
+                other.closing = None
 
     async def _encode_answer(self, outcome: Outcome, limit: int, has_result: bool) -> wire.Encoded:
         place = [outcome.number, outcome.contributors]
