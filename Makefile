@@ -163,6 +163,7 @@ simulate: $(TOOLS)
 
 bench: $(SUITES)
 bench-core: $(VENV)/ucxx/.tried
+bench-federated: $(VENV)/flower/.tried
 
 # For some rows only, and sooner: make bench-core ARGS="--quick latency allreduce-1MiB"
 # or: make bench-sweep ARGS="--quick tcp2 reduce gather 1KB"
@@ -195,6 +196,12 @@ $(VENV)/mpi/%/.installed: | $(BIN)/python
 $(VENV)/ucxx/.tried: | $(BIN)/python
 	$(BIN)/python -m venv --without-pip $(@D)
 	-$(BIN)/python -m pip --python $(@D) install --quiet --only-binary=:all: ucxx-cu12
+	@touch $@
+
+# Flower pins many packages, so it has its own environment. The benchmark uses some of its insides.
+$(VENV)/flower/.tried: | $(BIN)/python
+	$(BIN)/python -m venv --without-pip $(@D)
+	-$(BIN)/python -m pip --python $(@D) install --quiet 'flwr==1.42.*'
 	@touch $@
 
 # Some builds of Python leave their own tests out. Without them, the one test that runs them skips.
