@@ -63,15 +63,17 @@ class Client:
 
     async def connect(self, timeout: float | None) -> None:
         """Join the job, and try again until `timeout` if the server is lost meanwhile."""
-        started, left = time.monotonic(), timeout
+        started, left, has_answered = time.monotonic(), timeout, False
         for delay in back_off():
             await asyncio.sleep(delay)
             try:
                 await self.connection.connect_once(left)
                 break
-            except PeerFailedError:
+            except (PeerFailedError, ProtocolError) as error:
+                # A server that dies in the handshake looks like some other program.
+                has_answered = has_answered or isinstance(error, PeerFailedError)
                 left = None if timeout is None else started + timeout - time.monotonic()
-                if left is not None and left <= 0:
+                if not has_answered or (left is not None and left <= 0):
                     raise
         # The server must see the party return even while it computes and makes no call.
         self.connection.keep_up()

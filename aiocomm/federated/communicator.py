@@ -69,6 +69,9 @@ class FederatedCommunicator:
     | `PeerFailedError` | The server has been out of reach for `peer_timeout`. |
     | `EndpointClosedError` | The server was stopped, or this communicator was closed. |
 
+    With secure aggregation, a party takes part in several steps of each round, so its loop must run
+    until the call is done. A call that is cancelled sooner counts as a drop-out.
+
     Args:
         rank: This party's number, from 0 to `world_size - 1`.
         world_size: The number of parties, which must be the server's.

@@ -102,11 +102,14 @@ class Sessions:
             with contextlib.suppress(ConnectionError, LimitError):
                 await wire.send(endpoint, ["expelled", *wire.describe_error(error)])
         finally:
-            try:
-                if self._is_stopping and self._saver is not None:
-                    await _break_off(endpoint)
-            finally:
-                del self._handlers[session]
+            del self._handlers[session]
+            if self._is_pausing:
+                endpoint.abort()  # After an orderly close, the party would not come back.
+
+    @property
+    def _is_pausing(self) -> bool:
+        """Whether the server is stopping, and its job is to be resumed."""
+        return self._is_stopping and self._saver is not None
 
     # Joining and leaving.
 
@@ -171,6 +174,10 @@ class Sessions:
             ending.cancel()
             try:
                 await asyncio.gather(answering, ending, return_exceptions=True)
+                if self._is_pausing:
+                    # This delivers the last answer, and shows whether the party has just left.
+                    with contextlib.suppress(ConnectionError, StateError):
+                        await endpoint.flush()
             finally:
                 self._remove(session, in_order)
 
@@ -185,7 +192,7 @@ class Sessions:
                     "left" if in_order else "lost its connection",
                 )
                 self._coordinator.depart(session.rank, in_order)
-            elif self._saver is not None and _was_closed_by_party(session.endpoint):
+            elif self._is_pausing and _was_closed_by_party(session.endpoint):
                 # Without this, a job that finished just before the stop would be resumed.
                 self._coordinator.depart(session.rank, in_order=True)
         session.gone.set()
@@ -231,7 +238,7 @@ class Sessions:
         except (StateError, NotSupportedError, EndpointClosedError) as error:
             if not self._is_stopping:
                 self._log(logging.WARNING, "refused a call: %s", wire.printable(str(error)))
-            elif self._saver is not None:
+            elif self._is_pausing:
                 return  # The party repeats its call when the server is back.
             await wire.send(session.endpoint, ["refused", *wire.describe_error(error)])
         else:
@@ -354,15 +361,6 @@ class Sessions:
             return wire.encode(["failed", *place, *wire.describe_error(error)], (), limit)
         what = outcome.signature[: 2 if outcome.kind == "allreduce" else 1]
         return wire.encode(["result", *place, what], () if has_result else payloads, limit)
-
-
-async def _break_off(endpoint: Endpoint) -> None:
-    """Deliver what was sent, and abort. After an orderly close, the party would not come back."""
-    try:
-        with contextlib.suppress(ConnectionError, StateError):
-            await endpoint.flush()
-    finally:
-        endpoint.abort()
 
 
 def _was_closed_by_party(endpoint: Endpoint) -> bool:

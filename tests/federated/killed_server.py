@@ -23,22 +23,19 @@ directory, port, size, kills, is_secure = sys.argv[1], *map(int, sys.argv[2:])
 POINTS_IN_A_FEW_ROUNDS = 60_000 if is_secure else 20_000
 
 
-def kill_at(point):
-    counter = itertools.count()
+async def serve(point):
+    counter, is_started = itertools.count(), False
 
     def count(*_):
-        if next(counter) == point:
+        if is_started and next(counter) == point:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    threading.setprofile(count)
-    sys.setprofile(count)
-
-
-async def serve(point):
+    if point is not None:
+        threading.setprofile(count)
+        sys.setprofile(count)
     settings = {"checkpoint_dir": directory, "secure_aggregation": bool(is_secure)}
     async with FederatedServer(size, port=port, **settings):
-        if point is not None:
-            kill_at(point)
+        is_started = True
         ended = asyncio.Event()  # The test has gone if its end of the pipe has.
         asyncio.get_running_loop().add_reader(0, ended.set)
         await ended.wait()

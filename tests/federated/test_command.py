@@ -50,7 +50,13 @@ async def test_rounds_in_quick_succession_are_all_logged_in_order(caplog):
 
 
 @pytest.mark.parametrize(
-    ("flag", "words"), [("--quorum=3", "from 1 to 2"), ("--names=a,b", "need tls")]
+    ("flag", "words"),
+    [
+        ("--quorum=3", "from 1 to 2"),
+        ("--names=a,b", "need tls"),
+        ("--secure-aggregation", "at least 3"),
+        ("--checkpoint-dir=", "empty name"),
+    ],
 )
 def test_a_bad_setting_is_one_line(flag, words):
     done = CliRunner().invoke(main, ["federated", "--world-size=2", flag])
@@ -59,11 +65,12 @@ def test_a_bad_setting_is_one_line(flag, words):
 
 
 @pytest.mark.exhaustive
-def test_the_hospitals_do_better_together():
+def test_the_hospitals_outlive_their_server_and_do_better_together():
     command = [sys.executable, ROOT / "examples/federated_averaging.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")
     scores = re.findall(r"([\d.]+)% right alone, ([\d.]+)% together", done.stdout)
     [together] = {float(score) for _, score in scores}
     assert len(scores) == 3
+    assert done.stdout.count("reconnecting") >= 3
     assert together > max(95, sum(float(alone) for alone, _ in scores) / 3)

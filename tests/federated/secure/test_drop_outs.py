@@ -1,6 +1,7 @@
 """Parties and the server go away at every step of a secure round."""
 
 import asyncio
+import itertools
 import shutil
 
 import numpy as np
@@ -114,13 +115,13 @@ async def test_a_party_that_starts_anew_makes_its_call_again(step, how, monkeypa
 
 async def test_a_call_may_be_cancelled_after_any_number_of_turns():
     async with federation(**SECURE) as (_, (fickle, *others)):
-        for delay in range(1000):
+        for finished in itertools.count():
             waiting, request = list(map(average, others)), average(fickle)
-            await turns(delay)
+            await turns(finished + finished**2 // 40)
             if not request.cancel():
                 break
             await fickle.latest()
-            if fickle.round == delay:
+            if fickle.round == finished:
                 waiting.append(average(fickle))
             await check(waiting, 0, 1, 2)
         await check([request, *waiting], 0, 1, 2)
@@ -142,6 +143,20 @@ async def test_a_party_that_is_cut_off_anywhere_is_counted_once(monkeypatch):
             await each([flaky, second, third], lambda c, x=x: c.allreduce(x[c.rank], out=x[c.rank]))
             assert (x == 3).all()
         assert flaky.round == len(cuts)
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_one_server_runs_job_after_job(is_durable, tmp_path):
+    async def work(rank):
+        for job in range(3):
+            async with party(server, rank, **SECURE) as comm:
+                assert await comm.average(float(job)) == job
+                assert comm.round == 1
+                await turns(30 * rank)  # so that rank 0 is early for the next job
+
+    directory = tmp_path if is_durable else None
+    async with FederatedServer(3, checkpoint_dir=directory, **SECURE) as server:
+        await asyncio.gather(*map(work, range(3)))
 
 
 @at_every_step

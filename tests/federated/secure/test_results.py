@@ -13,6 +13,7 @@ import aiocomm
 from aiocomm.federated import FederatedCommunicator, FederatedServer
 from tests.federated.helpers import ROOT, each, federation, party
 from tests.federated.secure.gates import SECURE
+from tests.support import certificates
 
 LARGE = 70_001  # elements: narrow numbers, several chunks, and an odd end
 
@@ -57,6 +58,16 @@ async def test_an_average_is_that_of_a_clear_round_for_any_weights(size, transpo
                     assert_allclose(result[name].astype(complex), array.astype(complex), 0, 1e-6)
         assert (secure[0].round, secure[0].contributors) == (len(cases), (0, 1, 2))
         np.testing.assert_equal(await secure[2].latest(), result)
+
+
+async def test_a_round_works_over_tls(tmp_path):
+    async def work(rank):
+        async with party(server, rank, tls=tls, **SECURE) as comm:
+            return await comm.allreduce(np.full(LARGE, rank))
+
+    tls = certificates(tmp_path)()
+    async with FederatedServer(3, tls=tls, **SECURE) as server:
+        assert_array_equal(await asyncio.gather(*map(work, range(3))), 3)
 
 
 async def test_structure_scalars_and_empty_models_come_back():
