@@ -43,6 +43,7 @@ NEWEST_TESTS := $(addprefix tests/,engine core sharing streams transports cli da
 	test_linux.py test_windows_text.py)
 LOWEST_TESTS := $(addprefix tests/,cli collectives/test_communicator.py core/test_endings.py \
 	dask_comm/test_comm.py federated/test_calls.py federated/test_xgboost.py launch/test_spawn.py \
+	federated/test_checkpoints.py federated/secure/test_results.py \
 	$(addprefix engine/test_,codec.py interruptions.py messages.py torch_tensors.py) \
 	paramserver/test_checkpoints.py paramserver/test_client.py pools/test_scripts.py \
 	pools/test_values.py security/test_tls_link.py \
@@ -60,6 +61,7 @@ NO_SIMULATION := --ignore tests/collectives/test_simulated.py
 BRIEFLY := -m "not exhaustive" --one-loop
 EXTRAS := --extra dask --extra torch --extra xgboost
 # Only the xgboost wheel has the federated client. Its dependencies would bring NCCL, which is huge.
+# 3.2 is the last that can train with that client: 3.3 fails even at its own server.
 XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
 # Optimising takes most of a build's time, and is done only for the engine in $(VENV).
 UNOPTIMISED := ENGINE_CFLAGS=-O0
