@@ -67,8 +67,8 @@ XGBOOST := --no-deps 'xgboost>=3.2,<3.3'
 UNOPTIMISED := ENGINE_CFLAGS=-O0
 SUITES := bench-core bench-sweep bench-model_check bench-steady_server bench-long_link \
 	bench-datatypes bench-streams bench-pools bench-federated bench-paramserver \
-	bench-torch_backend bench-dask_transfer bench-growth bench-healing bench-tracing \
-	bench-fabric
+	bench-paramserver_memory bench-torch_backend bench-dask_transfer bench-growth bench-healing \
+	bench-tracing bench-fabric
 
 # $(call build_requirements,PYTHON) prints them, one on each line.
 build_requirements = $1 -c 'import sys, tomllib; \

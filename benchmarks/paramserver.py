@@ -45,8 +45,11 @@ class Work:
 
 
 WORKS = [
+    Work("dense, 200 kB", (50_000,), None, 200),
     Work("dense, 4 MiB", (1 << 20,), None, 50),
+    Work("dense, 60 MB", (5000, 3000), None, 4),
     Work("1,000 rows of 1,000,000 x 64", (1_000_000, 64), 1000, 200),
+    Work("20,000 rows of 1,000,000 x 16", (1_000_000, 16), 20_000, 20),
 ]
 
 tables: dict[str, Any] = {}  # These live in the rival's server.

@@ -1,7 +1,7 @@
-"""A parameter server's peak memory with a large table, while it is trained, saved and restarted.
+"""`make bench-paramserver_memory`: a server's peak memory with one large table.
 
-Trainers update random rows as fast as they can throughout two saves. The table is then resharded.
-It needs the table's memory, and disk space for three checkpoints.
+Trainers update random rows throughout two saves. The server then restarts, and the table is
+resharded. It needs the table's memory, and disk space for three checkpoints.
 """
 
 from __future__ import annotations

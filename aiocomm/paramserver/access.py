@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 
 import numpy as np
 
 from aiocomm._fast import recycled_array
 from aiocomm.paramserver.lending import Lane, Loans, Version
+from aiocomm.paramserver.room import check_room
 from aiocomm.paramserver.serial import MAX_BYTES_ON_LOOP, SerialExecutor
-from aiocomm.paramserver.shard import Array, Part, Rows, Selection, Shard, Update
+from aiocomm.paramserver.shard import Array, Part, Rows, SaveInTheWayError, Selection, Shard, Update
 
 # Lending a part that is smaller saves nothing, and could make an update wait.
 LEAST_LENT_BYTES = 64 << 10
@@ -24,6 +25,7 @@ LEAST_LENT_BYTES = 64 << 10
 SMALL_REPLY_BYTES = 1 << 20
 ROOM_FOR_SMALL_REPLIES = 16 << 20
 LEAST_ROOM_FOR_LARGE_REPLIES = 128 << 20
+LEAST_ROOM_FOR_OLD_TABLES = 512 << 20
 _REPLY_OVERHEAD = 4 << 10
 # Plain SGD takes a few milliseconds for this many bytes.
 _MOST_EFFORT_ON_LOOP = 4 * MAX_BYTES_ON_LOOP
@@ -45,8 +47,9 @@ class Access:
         state_bytes = sum(part.nbytes for part in shard.parts.values())
         self._small = Lane(ROOM_FOR_SMALL_REPLIES)
         self._large = Lane(max(LEAST_ROOM_FOR_LARGE_REPLIES, state_bytes // 16))
-        # An update that waits for a table's readers holds this, or new ones would starve it.
-        self._turnstile = asyncio.Lock()
+        self._old_tables = Lane(max(LEAST_ROOM_FOR_OLD_TABLES, state_bytes // 16))
+        # An update that waits for a table's readers holds its lock, or new ones would starve it.
+        self._turnstiles = {name: asyncio.Lock() for name in shard.parts}
 
     def update(self, updates: Sequence[Update], apply: Callable[[], int]) -> int | Awaitable[int]:
         """Call `apply`, which changes the parts that `updates` name, when no reader can see it."""
@@ -56,20 +59,20 @@ class Access:
             if self._current[name].readers:
                 return self._update_later(updates, apply)
             effort += gradient.nbytes * self._effort_per_byte[name]
-        # A save may make the update wait, which the loop must not.
-        if effort > _MOST_EFFORT_ON_LOOP or self._shard.before_step or not self._compute.is_idle:
-            return self._update_later(updates, apply)
-        return apply()
+        if effort <= _MOST_EFFORT_ON_LOOP and self._compute.is_idle:
+            with contextlib.suppress(SaveInTheWayError):
+                return apply()
+        return self._update_later(updates, apply)
 
     def read(self, selections: Sequence[Selection]) -> list[Array] | Awaitable[list[Array]]:
         if not selections:
             return []
         self.loans.collect()
-        nbytes, lends = _REPLY_OVERHEAD, False
+        nbytes, is_held_up = _REPLY_OVERHEAD, False
         for name, rows in selections:
             part = self._shard.parts[name]
             if _is_lent(part, rows):
-                lends = True
+                is_held_up |= self._turnstiles[name].locked()
             else:
                 nbytes += part.bytes_of(rows)
         lane = self._small if nbytes <= SMALL_REPLY_BYTES else self._large
@@ -77,20 +80,26 @@ class Access:
             nbytes > MAX_BYTES_ON_LOOP
             or not (self._compute.is_idle and lane.has_room(nbytes))
             or lane.line.locked()
-            or (lends and self._turnstile.locked())
+            or is_held_up
         ):
-            return self._read_later(selections, lane, nbytes, lends)
+            return self._read_later(selections, lane, nbytes)
         reply, lent = self._start_reply(selections)
         self._fill(selections, reply)
         self.loans.open(reply, lane, nbytes, lent)
         return reply
 
     async def _update_later(self, updates: Sequence[Update], apply: Callable[[], int]) -> int:
-        async with contextlib.AsyncExitStack() as stack:
-            self.loans.collect()
-            if not self._may_update(updates):
-                if any(rows is not None for _, _, rows in updates):
-                    await stack.enter_async_context(self._turnstile)
+        while True:
+            try:
+                return await self._update_in_turn(updates, apply)
+            except SaveInTheWayError as error:
+                finished = error.finished
+            await asyncio.wrap_future(finished)
+
+    async def _update_in_turn(self, updates: Sequence[Update], apply: Callable[[], int]) -> int:
+        self.loans.collect()
+        if not self._may_update(updates):
+            async with self._holding(name for name, _, rows in updates if rows is not None):
                 await self.loans.wait_until(lambda: self._may_update(updates))
         moves = self._leave_to_readers(updates)
 
@@ -102,9 +111,16 @@ class Access:
 
         return await self._compute.complete(move_and_apply)
 
+    @contextlib.asynccontextmanager
+    async def _holding(self, names: Iterable[str]) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            for name in sorted(set(names)):
+                await stack.enter_async_context(self._turnstiles[name])
+            yield
+
     def _may_update(self, updates: Sequence[Update]) -> bool:
         # A dense update may always add a version. One of rows must not double a huge table.
-        room = self._large.limit - self._large.held
+        room = self._old_tables.limit - self._old_tables.held
         for name, _, rows in updates:
             if self._current[name].readers:
                 if rows is not None:
@@ -122,17 +138,24 @@ class Access:
             old = self._old[name] = self._current[name]
             old.values, self._current[name] = None, Version(values)
             if rows is not None:
-                old.lane, old.nbytes = self._large, values.nbytes
-                self._large.held += values.nbytes
+                old.lane, old.nbytes = self._old_tables, values.nbytes
+                self._old_tables.held += values.nbytes
         if in_use:
             self.loans.wake()
         return [(parts[name], values) for name, values in zip(in_use, arrays, strict=True)]
 
     async def _read_later(
-        self, selections: Sequence[Selection], lane: Lane, nbytes: int, lends: bool
+        self, selections: Sequence[Selection], lane: Lane, nbytes: int
     ) -> list[Array]:
-        async with self._turnstile if lends else contextlib.nullcontext(), lane.line:
+        parts = self._shard.parts
+        for name, rows in selections:
+            if _is_lent(parts[name], rows):
+                async with self._turnstiles[name]:
+                    pass
+        async with lane.line:
             await self.loans.wait_until(lambda: lane.has_room(nbytes))
+        if nbytes > lane.limit:
+            check_room(nbytes, "the reply", "read fewer rows at a time")
         reply, lent = self._start_reply(selections)
         loan = self.loans.open(reply, lane, nbytes, lent)
         try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import difflib
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -27,12 +26,13 @@ from aiocomm.errors import (
 from aiocomm.keywords import WorkerOptions
 from aiocomm.paramserver.connection import Call, Connection, call_together
 from aiocomm.paramserver.distributions import Distribution
+from aiocomm.paramserver.election import claim_all
 from aiocomm.paramserver.errors import AlreadyInitializedError, CheckpointError, UninitializedError
 from aiocomm.paramserver.gradients import read_gradient
 from aiocomm.paramserver.layout import Layout, Piece, to_array
 from aiocomm.paramserver.optimizers import KINDS, Optimizer
 from aiocomm.paramserver.pushing import Pusher
-from aiocomm.paramserver.reading import copy_rows, pull
+from aiocomm.paramserver.reading import copy_rows, pull, pull_one
 from aiocomm.paramserver.service import SAME_LIST
 from aiocomm.paramserver.shard import Array, ShardId, placeholder
 
@@ -293,6 +293,7 @@ class ParameterClient:
             TypeError: `rows` are not integers, or `out` is not an array.
             MismatchError: `out` has the wrong shape or dtype.
             ValueError: `out` is read-only, or its elements share memory.
+            MemoryError: A server has no room to copy so many rows.
 
         Cancellation:
             Nothing changes at the servers. `out` may be partly written.
@@ -300,7 +301,7 @@ class ParameterClient:
         layout = _find(await self._layouts_when_ready(), name)
         chosen = None if rows is None else layout.check_rows(rows)
         target = None if out is None else layout.check_out(out, chosen)
-        [result] = await pull(self._servers, [(layout, chosen)])
+        result = await pull_one(self._servers, layout, chosen)
         if target is None:
             return self._as_wanted(result)
         await copy_rows(np.atleast_1d(target), 0, np.atleast_1d(result))
@@ -361,19 +362,10 @@ class ParameterClient:
     async def _elect(self) -> bool:
         if self._layouts is not None or self._added is not None:
             return self._layouts is None
-        job = secrets.token_hex(16)
-        first, *others = self._servers
-        # The servers are claimed in order, so that the first decides and trainers cannot deadlock.
         with self._resigning_on_failure():
-            if not await first.call("claim", first.shard_id, job):
-                await self._learn_layouts()
-                return False
-            for server in others:
-                if not await server.call("claim", server.shard_id, job):
-                    raise MismatchError(
-                        f"{server} holds parameters and {first} holds none: that is the wrong "
-                        "server, or it was restarted without its checkpoints"
-                    )
+            while not await claim_all(self._servers):
+                if await self._learn_layouts():
+                    return False
         self._added = set()
         return True
 

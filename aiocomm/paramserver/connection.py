@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -130,11 +131,13 @@ class Call(NamedTuple):
 
 async def call_together(name: str, calls: Sequence[Call]) -> list[Any]:
     """Start all the calls, and then collect their results."""
-    requests, results = [], []
+    requests: deque[Request[Any] | None] = deque()  # These have not been awaited.
+    results = []
     try:
         for call in calls:
             requests.append(call.connection.start(name, call.args))
-        for call, request in zip(calls, requests, strict=True):
+        for call in calls:
+            request = requests.popleft()
             try:
                 results.append(await call.connection.finish(request))
             except PeerFailedError:

@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from aiocomm._system.linux.memory_room import free_memory
 from aiocomm.paramserver.distributions import Distribution
 from aiocomm.paramserver.optimizers import Optimizer
+from aiocomm.paramserver.room import check_room
 from aiocomm.paramserver.serial import SerialExecutor
 from aiocomm.paramserver.shard import Array, Part, step_dtype
-from aiocomm.units import format_size
 
 _SLICE = 4 << 20
-_LEAST_CHECKED_BYTES = 16 << 20
 
 
 async def given_part(
@@ -63,9 +61,4 @@ def _state_bytes(optimizer: Optimizer, dtype: np.dtype[Any]) -> int:
 
 
 def _check_room(nbytes: int) -> None:
-    # The kernel would grant the memory, and then kill the server as it filled it.
-    if nbytes >= _LEAST_CHECKED_BYTES and nbytes > (free := free_memory()):
-        raise MemoryError(
-            f"its share needs {format_size(nbytes)} with the optimizer's state, and it has "
-            f"{format_size(max(free, 0))} free; use more servers"
-        )
+    check_room(nbytes, "its share, with the optimizer's state,", "use more servers")

@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+
+import numpy as np
 
 from aiocomm._fast import recycled_array
 from aiocomm.paramserver.connection import Call, Connection, call_together
 from aiocomm.paramserver.layout import Layout, Read
 from aiocomm.paramserver.serial import MAX_BYTES_ON_LOOP
 from aiocomm.paramserver.shard import Array, Rows, Selection
+
+# A read of more than this asks for each row once, so that a server never copies more than it holds.
+_MOST_BYTES_WITH_REPEATS = 16 << 20
+
+
+async def pull_one(servers: Sequence[Connection], layout: Layout, rows: Rows | None) -> Array:
+    shape = layout.shape_of(rows)
+    if rows is not None and math.prod(shape) * layout.dtype.itemsize > _MOST_BYTES_WITH_REPEATS:
+        distinct, places = await asyncio.to_thread(np.unique, rows, return_inverse=True)
+        if len(distinct) < rows.size:
+            [values] = await pull(servers, [(layout, distinct)])
+            return await asyncio.to_thread(values.take, places.reshape(rows.shape), 0)
+    [values] = await pull(servers, [(layout, rows)])
+    return values
 
 
 async def pull(

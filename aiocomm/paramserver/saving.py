@@ -27,8 +27,7 @@ class Saver:
         self._disk = SerialExecutor()
         self._saving = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._snapshots_begun = 0
-        self._last_snapshot_saved = 0
+        self._next_save: asyncio.Task[None] | None = None
         self._changes_saved = 0
 
     async def open(self) -> Shard | None:
@@ -58,16 +57,19 @@ class Saver:
         task.add_done_callback(on_done)
         return task
 
+    async def save(self, shard: Shard) -> None:
+        """Wait for a checkpoint of a moment that is still to come. All who ask by then share it."""
+        if self._next_save is None or self._next_save.done():
+            self._next_save = self.detach(self.write(shard))
+        await asyncio.shield(self._next_save)
+
     async def write(self, shard: Shard, commits: bool = False) -> None:
-        asked_after = self._snapshots_begun
         async with self._saving:
-            if self._last_snapshot_saved > asked_after and shard.committed:
-                return  # One snapshot serves all who asked before it was taken.
-            self._snapshots_begun += 1
+            if self._next_save is asyncio.current_task():
+                self._next_save = None
             # Both jobs are queued at once, so that no cancellation can leave a snapshot open.
             taken = self._compute.start(Snapshot, shard)
             self._changes_saved = await self._disk.complete(self._save, taken, commits)
-            self._last_snapshot_saved = self._snapshots_begun
 
     def _save(self, taken: Future[Snapshot], commits: bool) -> int:
         snapshot = taken.result()

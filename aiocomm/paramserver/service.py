@@ -46,6 +46,8 @@ class Service:
         self._access: Access | None = None  # It exists once the job is committed.
         self._initializer: Endpoint | None = None
         self._is_sealed = False
+        # A sealed shard whose job may have been committed, kept until its successor is first used.
+        self._displaced: Shard | None = None
         self._sealing: asyncio.Task[None] | None = None
         # This is set for good once the job is committed, or the server is stopping.
         self._wake = asyncio.Event()
@@ -91,6 +93,9 @@ class Service:
 
         A client passes `job` if it knows that job to be committed, which commits it here too.
         """
+        if self._displaced is not None and self._displaced.job == job:
+            self._shard, self._displaced = self._displaced, None
+            self._initializer, self._is_sealed = None, True
         shard = self._shard
         self._check_shard_id(ShardId(*shard_id))
         if job is not None:
@@ -128,6 +133,8 @@ class Service:
             elif self._initializer is not None and not self._initializer.closed:
                 await _first_of(self._initializer.wait_closed(), self._wake.wait())
             else:
+                if self._is_sealed:
+                    self._displaced = self._shard
                 self._initializer, self._is_sealed = caller(), False
                 self._shard = Shard(job, ShardId(*shard_id))
                 return True
@@ -197,6 +204,7 @@ class Service:
     def _claimed_shard(self) -> Shard:
         if self._shard is None or self._shard.committed or caller() != self._initializer:
             raise StateError("this client is not the one that is initializing it")
+        self._displaced = None
         return self._shard
 
     # Training.
@@ -227,7 +235,7 @@ class Service:
         if self._saver is None:
             raise StateError("it has no checkpoint directory; start it with one to save")
         shard, _ = self._committed()
-        await asyncio.shield(self._saver.detach(self._saver.write(shard)))
+        await self._saver.save(shard)
 
     async def save_changes(self) -> None:
         shard = self._shard

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,6 +36,13 @@ def step_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def placeholder(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Return an array that has only a shape and a dtype, and takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+class SaveInTheWayError(Exception):
+    """An update must be tried again once a save has read the part, which `finished` tells."""
+
+    def __init__(self, finished: Future[None]) -> None:
+        self.finished = finished
 
 
 class ShardId(NamedTuple):
@@ -114,7 +122,7 @@ class Shard:
         job: A random id of the attempt at initializing, which is the same on all its servers.
         committed: Whether that attempt is known to have succeeded on every server.
         changes: How often the shard has changed since it was made or loaded.
-        before_step: While a save reads a part, what to call before changing its rows. It may block.
+        before_step: While a save reads a part, what to call before changing its rows.
     """
 
     job: str

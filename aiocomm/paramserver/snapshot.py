@@ -6,10 +6,11 @@ import dataclasses
 import math
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 import numpy as np
 
-from aiocomm.paramserver.shard import Array, Part, Rows, Shard, placeholder
+from aiocomm.paramserver.shard import Array, Part, Rows, SaveInTheWayError, Shard, placeholder
 
 # The smallest parts are simply copied, up to this much in all.
 COPIED_BYTES = 32 << 20
@@ -64,7 +65,7 @@ class Snapshot:
 class _Guard:
     """Keeps the old contents of the rows that are updated before the reader has got to them.
 
-    An update that it has no room for waits until the reader is past its rows.
+    An update that it has no room for must wait until the part has been read.
     """
 
     def __init__(self, part: Part) -> None:
@@ -82,12 +83,14 @@ class _Guard:
         self._kept = {role: self._empty(room, each) for role, each in part.arrays().items()}
         self._kept_count = 0
         self._unread_from = 0
-        self._progress = threading.Condition()
+        self._lock = threading.Lock()
+        self._finished: Future[None] = Future()
+        self._finished.set_running_or_notify_cancel()  # One waiter must not cancel it for all.
 
     def before_step(self, rows: Rows | None) -> None:
-        with self._progress:
-            while self._unread_from < self._length and not self._keep(rows):
-                self._progress.wait()
+        with self._lock:
+            if self._unread_from < self._length and not self._keep(rows):
+                raise SaveInTheWayError(self._finished)
 
     def pieces(self) -> Iterator[tuple[int, dict[str, Array]]]:
         count = min(_MOST_PIECES, self._part.nbytes // _PIECE_BYTES) or 1
@@ -98,22 +101,22 @@ class _Guard:
             arrays = {role: buffer[: stop - start] for role, buffer in buffers.items()}
             # An update may tear a row here, but only one that it has kept first.
             self._copy_out(slice(start, stop), arrays)
-            with self._progress:
+            with self._lock:
                 kept_rows = self._kept_rows[: self._kept_count]
                 [places] = ((kept_rows >= start) & (kept_rows < stop)).nonzero()
                 for role, array in arrays.items():
                     array[kept_rows[places] - start] = self._kept[role][places]
                 self._unread_from = stop
-                self._progress.notify_all()
             yield start * self._width, arrays
         self.close()
 
     def close(self) -> None:
-        with self._progress:
+        with self._lock:
             self._unread_from = self._length
             self._kept, self._kept_rows = {}, np.empty(0, np.int64)
             self._is_kept = np.empty(0, np.uint8)
-            self._progress.notify_all()
+        if not self._finished.done():
+            self._finished.set_result(None)
 
     def _keep(self, rows: Rows | None) -> bool:
         if rows is None or len(self._kept_rows) == 0:

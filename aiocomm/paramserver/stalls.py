@@ -12,7 +12,7 @@ from aiocomm.core.worker import Endpoint, Worker
 log = logging.getLogger("aiocomm.paramserver")
 
 STALL_SECONDS = 3.0
-_LOOKS = 6
+_LOOKS = 12
 
 
 class StallWatch:
@@ -27,6 +27,9 @@ class StallWatch:
         self._timer: asyncio.TimerHandle | None = None
         self._is_closed = False
         self._seen: dict[Endpoint, tuple[dict[int, int], int]] = {}
+        # Clients often stop together, as when their host is suspended, and each is seen to have
+        # stopped only at its turn. So once one has, those that were there get little time to start.
+        self._suspects: set[Endpoint] = set()
 
     def alert(self) -> None:
         if self._timer is None and not self._is_closed:
@@ -35,7 +38,7 @@ class StallWatch:
 
     def close(self) -> None:
         self._is_closed = True
-        self._seen = {}
+        self._seen, self._suspects = {}, set()
         if self._timer is not None:
             self._timer.cancel()
 
@@ -43,6 +46,7 @@ class StallWatch:
         self._timer = None
         earlier, self._seen = self._seen, {}
         if not self._is_short():
+            self._suspects.clear()
             return
         for endpoint in list(self._worker._endpoints):
             if moved := survey_call_transfers(endpoint):
@@ -50,13 +54,15 @@ class StallWatch:
                 # New calls are no sign of life, since a client can make them without reading.
                 is_still = before and before.items() <= moved.items()
                 self._seen[endpoint] = moved, looks + 1 if is_still else 0
-        for endpoint, (_, looks) in self._seen.items():
+        for endpoint, (moved, looks) in self._seen.items():
             if looks >= _LOOKS:
+                self._suspects = set(self._worker._endpoints)
+            has_not_started = looks > 0 and not any(moved.values())
+            if looks >= _LOOKS or (has_not_started and endpoint in self._suspects):
                 log.warning(
-                    "disconnecting %r: its transfer has stood still for %g s, and others are "
-                    "waiting for the memory that it holds",
+                    "disconnecting %r: its transfer stands still, and others are waiting for the "
+                    "memory that it holds",
                     endpoint,
-                    STALL_SECONDS,
                 )
                 endpoint.abort()
         self.alert()

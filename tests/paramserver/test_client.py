@@ -124,6 +124,35 @@ async def test_losing_a_server_while_initializing_never_leaves_a_partial_model()
             await initialize(ps, SGD(), {"a": np.ones(2)})
 
 
+@pytest.mark.parametrize("winner_dies_at_the_commit", [False, True])
+async def test_a_trainer_that_lost_its_first_claim_unawares_spoils_no_other_trainers_job(
+    monkeypatch, winner_dies_at_the_commit
+):
+    has_first_claim, may_go_on = asyncio.Event(), asyncio.Event()
+
+    async def call_later(*args):
+        has_first_claim.set()
+        await may_go_on.wait()
+        return await call(*args)
+
+    async with servers(2) as listed, ParameterClient(listed) as stale:
+        call = stale._servers[1].call
+        monkeypatch.setattr(stale._servers[1], "call", call_later)
+        election = asyncio.create_task(stale.begin_init())
+        await has_first_claim.wait()
+        stale._servers[0].drop()
+        async with ParameterClient(listed) as winner:
+            await winner.init_param("w", noise(LARGE), SGD())
+            if winner_dies_at_the_commit:
+                for server in reversed(winner._servers):
+                    await server.call_once("seal")
+            else:
+                await winner.finish_init()
+        may_go_on.set()
+        assert not await election
+        assert_same(await stale.get_param("w"), noise(LARGE))
+
+
 async def test_a_client_with_the_wrong_list_of_servers_is_told():
     async with servers(6) as (a, b, c, d, empty, spare):
         for listed in ([a, b], [c, d]):

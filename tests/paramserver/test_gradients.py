@@ -56,7 +56,7 @@ async def test_a_sparse_gradient_may_be_for_some_rows_or_for_none():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-async def test_a_missing_or_bad_gradient_is_named_and_changes_nothing(count):
+async def test_a_missing_or_bad_gradient_is_named_and_changes_nothing(count, caplog):
     first, bad = {"w": noise(LARGE), "b": noise(3)}, noise(LARGE)
     bad[-1, -1] = np.nan
     async with job(SGD(lr=1), first, count) as ps:
@@ -72,6 +72,7 @@ async def test_a_missing_or_bad_gradient_is_named_and_changes_nothing(count):
             assert type(raised.value) is kind
         for name, values in (await ps.get_params(first)).items():
             assert_same(values, first[name])
+    assert "nobody awaited" not in caplog.text
 
 
 @pytest.mark.parametrize("base", [0, 2**62])

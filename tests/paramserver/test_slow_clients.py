@@ -14,6 +14,7 @@ from aiocomm.paramserver import (
     ParameterServer,
     Zeros,
     access,
+    room,
     service,
     stalls,
 )
@@ -80,7 +81,8 @@ async def counting_job(**options):
     async with contextlib.AsyncExitStack() as stack:
         server = await stack.enter_async_context(ParameterServer())
         ps = await stack.enter_async_context(ParameterClient([server.address], **options))
-        await initialize(ps, SGD(lr=1, maximize=True), {"w": Zeros(SHAPE), "b": Zeros(1)})
+        first = {"w": Zeros(SHAPE), "b": Zeros(1), "other": Zeros(1 << 16)}
+        await initialize(ps, SGD(lr=1, maximize=True), first)
         yield Job(stack, server, ps)
 
 
@@ -116,7 +118,7 @@ async def test_readers_share_a_version_and_only_one_old_version_is_kept():
 @pytest.mark.parametrize("has_room", [True, False])
 async def test_an_update_of_rows_copies_a_table_only_if_there_is_room(monkeypatch, has_room):
     if not has_room:
-        monkeypatch.setattr(access, "LEAST_ROOM_FOR_LARGE_REPLIES", 1 << 20)
+        monkeypatch.setattr(access, "LEAST_ROOM_FOR_OLD_TABLES", 1 << 20)
     async with counting_job() as job:
         proxy, reading = await job.stuck_reader()
         update = job.ps.send_grad("w", ONES[:1], [SHAPE[0] - 1])
@@ -126,6 +128,7 @@ async def test_an_update_of_rows_copies_a_table_only_if_there_is_room(monkeypatc
             update = await job.still_waiting("push", update)
         whole = asyncio.create_task(job.ps.get_param("w"))
         assert level(await job.ps.get_param("w", [0])) == 0
+        assert level(await job.ps.get_param("other")) == 0
         proxy.resume()
         assert level(await reading) == 0
         assert level((await whole)[-1]) == 1, "a later reader must not overtake the update"
@@ -145,6 +148,17 @@ async def test_large_copies_wait_for_room_and_small_ones_pass(monkeypatch):
         assert (level(await reading), level(await second)) == (0, 1)
 
 
+async def test_repeated_rows_are_fetched_once_and_a_reply_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(access, "LEAST_ROOM_FOR_LARGE_REPLIES", 1 << 20)
+    monkeypatch.setattr(room, "free_memory", lambda: 16 << 20)
+    rows = np.arange(6000).reshape(2, -1) % 3
+    async with counting_job() as job:
+        await job.ps.send_grad("w", ONES[:1], [1])
+        assert np.array_equal((await job.ps.get_param("w", rows)).mean(-1), rows == 1)
+        with pytest.raises(MemoryError, match="fewer rows"):
+            await job.ps._servers[0].call("pull", [("w", rows.ravel())])
+
+
 async def test_one_large_gradient_is_read_at_a_time_and_small_ones_pass():
     async with counting_job() as job:
         writers = [await job.stuck_writer() for _ in range(3)]
@@ -160,7 +174,7 @@ async def test_one_large_gradient_is_read_at_a_time_and_small_ones_pass():
         assert level(await job.ps.get_param("w")) == 3
 
 
-@pytest.mark.parametrize("kind", ["readers", "writer"])
+@pytest.mark.parametrize("kind", ["readers", "writers"])
 async def test_a_stuck_client_is_dropped_only_when_another_waits_and_loses_nothing(
     monkeypatch, caplog, kind
 ):
@@ -174,6 +188,8 @@ async def test_a_stuck_client_is_dropped_only_when_another_waits_and_loses_nothi
         monkeypatch.setattr(stalls, "STALL_SECONDS", 0.3)
         await asyncio.sleep(0.4)
         assert "disconnecting" not in caplog.text
+        if kind == "writers":
+            stuck += [await job.stuck_writer() for _ in range(2)]
         await job.ps.send_grad("w", ONES)
         assert "disconnecting" in caplog.text
         for proxy, _ in stuck:
@@ -181,7 +197,7 @@ async def test_a_stuck_client_is_dropped_only_when_another_waits_and_loses_nothi
         for _, task in stuck:
             values = await task
             assert values is None or level(values) >= 1
-        assert level(await job.ps.get_param("w")) == 2
+        assert level(await job.ps.get_param("w")) == (2 if kind == "readers" else 4)
 
 
 async def test_cancellations_at_any_point_tear_nothing_and_leave_nothing_held(transport):

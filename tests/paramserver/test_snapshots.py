@@ -7,8 +7,16 @@ import pytest
 from safetensors.numpy import load_file
 
 from aiocomm.checkpoints.tensor_file import TensorFile
-from aiocomm.paramserver import SGD, Adam, CheckpointError, ParameterClient, snapshot
-from aiocomm.paramserver.shard import Part, Shard, ShardId
+from aiocomm.paramserver import (
+    SGD,
+    Adam,
+    CheckpointError,
+    ParameterClient,
+    ParameterServer,
+    checkpoint,
+    snapshot,
+)
+from aiocomm.paramserver.shard import Part, SaveInTheWayError, Shard, ShardId
 from tests.paramserver.helpers import LARGE, assert_same, initialize, noise, servers
 from tests.support import turns, until
 
@@ -33,7 +41,9 @@ def test_a_snapshot_is_of_one_moment_whatever_another_thread_updates(shape, dtyp
             is_dense = not (shape and shape[0]) or random.random() < 0.02
             rows = None if is_dense else np.unique(random.integers(shape[0], size=20))
             update = "w", np.ones(part.shape_of(rows), real), rows
-            shard.apply(1, shard.changes + 1, [update], False, None)
+            with contextlib.suppress(SaveInTheWayError):
+                shard.apply(1, shard.changes + 1, [update], False, None)
+            stop.wait(0.0001)
 
     for _ in range(10):
         expected = {role: array.flatten() for role, array in part.arrays().items()}
@@ -78,6 +88,7 @@ async def test_rows_are_updated_during_a_save_and_a_dense_update_waits_for_it(
                 assert (await ps.get_param("w", 4000) != first[4000]).all()
                 dense = asyncio.create_task(ps.send_grad("w", first))
                 await turns(100)
+                assert_same(await ps.get_param("w", 1), first[1])
                 assert not dense.done()
             finally:
                 may_write.set()
@@ -85,3 +96,34 @@ async def test_rows_are_updated_during_a_save_and_a_dense_update_waits_for_it(
             with pytest.raises(CheckpointError) if disk_fails else contextlib.nullcontext():
                 await saving
         assert_same(load_file(max(tmp_path.glob("checkpoint-*")))["0.values"], first)
+
+
+async def test_the_saves_that_wait_share_one_task_and_one_later_moment(tmp_path, monkeypatch):
+    may_write, write, moments = threading.Event(), checkpoint.write, []
+
+    def slow_write(taken, path):
+        moments.append(taken.shard.parts["w"].steps)
+        may_write.wait()
+        write(taken, path)
+
+    async with (
+        ParameterServer(checkpoint_dir=tmp_path) as server,
+        ParameterClient([server.address]) as ps,
+    ):
+        await initialize(ps, SGD(), {"w": noise(LARGE)})
+        monkeypatch.setattr(checkpoint, "write", slow_write)
+        try:
+            saves = [asyncio.create_task(ps.save())]
+            await until(lambda: moments)
+            await ps.send_grad("w", noise((1, 64)), [0])
+            saves += [asyncio.create_task(ps.save()) for _ in range(20)]
+            statistics = server._worker.statistics
+            await until(lambda: statistics().handlers["paramserver.1.save"].running == 21)
+            for _ in range(10):
+                saves.pop().cancel()
+            await turns()
+            assert len(server._service._saver._tasks) == 2
+        finally:
+            may_write.set()
+        await asyncio.gather(*saves)
+    assert moments == [0, 1]
