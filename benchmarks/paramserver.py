@@ -157,7 +157,7 @@ def main(rounds: int) -> None:
             processes.Process(target=serve_rival, args=(rendezvous,), daemon=True).start()
             rpc = join_rival("trainer", 1, rendezvous)
             try:
-                Console().print(uvloop.run(compare(address, rpc, rounds)))
+                Console(width=100).print(uvloop.run(compare(address, rpc, rounds)))
             finally:
                 rpc.shutdown()
         finally:

@@ -30,6 +30,9 @@ cdef extern from "optimizer_steps.h" nogil:
         const aio_optimizer* step, aio_parameter_type type, const void* gradient,
         const int64_t* rows, size_t count, size_t width,
     )
+    void aio_take_rows(
+        char* out, const char* table, const int64_t* rows, size_t count, size_t row_size
+    )
     bint aio_all_finite_float(const void* values, size_t count)
     bint aio_all_finite_double(const void* values, size_t count)
 
@@ -70,6 +73,19 @@ def rows_lie_below(rows, int64_t limit):
     for index in range(count):
         is_outside |= <uint64_t>numbers[index] >= <uint64_t>limit
     return not is_outside
+
+
+def take_rows(values, rows, out):
+    """Copy `values[rows]` to `out`."""
+    if not rows_lie_below(rows, len(values)):
+        raise IndexError("expected rows that are in range")
+    cdef size_t count = rows.size, width = math.prod(values.shape[1:])
+    cdef size_t row_size = width * values.itemsize
+    cdef const int64_t* numbers = <int64_t*>cnp.PyArray_DATA(rows)
+    cdef char* table = plain_memory(values, values.dtype, values.size, False)
+    cdef char* target = plain_memory(out, values.dtype, count * width, True)
+    with nogil:
+        aio_take_rows(target, table, numbers, count, row_size)
 
 
 def all_finite(array):

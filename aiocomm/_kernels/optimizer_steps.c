@@ -14,7 +14,7 @@
 #define WIDEST_SEARCH
 #endif
 
-enum { CACHE_LINE = 64, ROWS_AHEAD = 8, MOST_PREFETCHED = 512 };
+enum { CACHE_LINE = 64, LINES_AHEAD = 32, LEAST_ROWS_AHEAD = 8, MOST_PREFETCHED = 512 };
 
 /* In integers, because a double cannot hold every 64-bit value. */
 static inline __int128 moved_integer(__int128 value, double change, __int128 least, __int128 most)
@@ -78,8 +78,30 @@ static const struct {
 
 static inline void prefetch_row(const char *table, size_t row, size_t row_size)
 {
-    for (size_t done = 0; done < row_size && done < MOST_PREFETCHED; done += CACHE_LINE)
-        __builtin_prefetch(table + row * row_size + done, 1);
+    uintptr_t start = (uintptr_t)table + row * row_size;
+    uintptr_t end = start + (row_size < MOST_PREFETCHED ? row_size : MOST_PREFETCHED);
+    for (uintptr_t line = start & -CACHE_LINE; line < end; line += CACHE_LINE)
+        __builtin_prefetch((const void *)line, 1);
+}
+
+/* In a large table every row is a cache miss, which the CPU cannot foresee. */
+static inline size_t rows_ahead(size_t row_size)
+{
+    size_t rows = row_size <= CACHE_LINE ? LINES_AHEAD : LINES_AHEAD * CACHE_LINE / row_size;
+    return rows < LEAST_ROWS_AHEAD ? LEAST_ROWS_AHEAD : rows;
+}
+
+void aio_take_rows(char *out, const char *table, const int64_t *rows, size_t count, size_t row_size)
+{
+    size_t ahead = rows_ahead(row_size);
+    for (size_t i = 0; i < count; i++) {
+        if (i + ahead < count)
+            prefetch_row(table, rows[i + ahead], row_size);
+        if (row_size == 4) /* A call would take longer than this copy. */
+            memcpy(out + i * 4, table + rows[i] * 4, 4);
+        else
+            memcpy(out + i * row_size, table + rows[i] * row_size, row_size);
+    }
 }
 
 void aio_optimizer_step(const aio_optimizer *step, enum aio_parameter_type type, const void *gradient,
@@ -89,13 +111,12 @@ void aio_optimizer_step(const aio_optimizer *step, enum aio_parameter_type type,
         kernels[type].step(step, gradient, 0, count * width);
         return;
     }
-    size_t real_row = width * kernels[type].real_size;
+    size_t real_row = width * kernels[type].real_size, ahead = rows_ahead(real_row);
     for (size_t i = 0; i < count; i++) {
-        /* In a large table every row is a cache miss, which the CPU cannot foresee. */
-        if (i + ROWS_AHEAD < count) {
-            prefetch_row(step->values, rows[i + ROWS_AHEAD], width * kernels[type].value_size);
+        if (i + ahead < count) {
+            prefetch_row(step->values, rows[i + ahead], width * kernels[type].value_size);
             for (int slot = 0; slot < 3 && step->state[slot]; slot++)
-                prefetch_row(step->state[slot], rows[i + ROWS_AHEAD], real_row);
+                prefetch_row(step->state[slot], rows[i + ahead], real_row);
         }
         kernels[type].step(step, (const char *)gradient + i * real_row, rows[i] * width, width);
     }

@@ -35,6 +35,8 @@ typedef struct {
 void aio_optimizer_step(const aio_optimizer *step, enum aio_parameter_type type, const void *gradient,
                         const int64_t *rows, size_t count, size_t width);
 
+void aio_take_rows(char *out, const char *table, const int64_t *rows, size_t count, size_t row_size);
+
 bool aio_all_finite_float(const void *values, size_t count);
 bool aio_all_finite_double(const void *values, size_t count);
 

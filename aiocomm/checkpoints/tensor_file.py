@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from aiocomm._fast import recycled_array
 from aiocomm.checkpoints.errors import CheckpointError, DamagedError
 
 Array: TypeAlias = NDArray[Any]
@@ -77,7 +78,7 @@ class TensorFile:
 
     def load(self) -> dict[str, Array]:
         """Read and verify every tensor."""
-        arrays = {key: np.empty(shape, dtype) for key, (dtype, shape) in self.tensors.items()}
+        arrays = {key: recycled_array(each.shape, each.dtype) for key, each in self.tensors.items()}
         for key, array in arrays.items():
             self.read(key, 0, array)
         self._compare(self._checksum(lambda key: [arrays[key]]))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aiocomm._fast import recycled_array
 from aiocomm.paramserver.distributions import Distribution
 from aiocomm.paramserver.optimizers import Optimizer
 from aiocomm.paramserver.room import check_room
@@ -37,7 +38,7 @@ async def drawn_part(
     shape, dtype = distribution.shape, np.dtype(distribution.dtype)
     own_shape = (stop - start, *shape[1:]) if shape else ()
     _check_room(math.prod(own_shape) * (dtype.itemsize + _state_bytes(optimizer, dtype)))
-    part = Part.new(shape, start, optimizer, np.empty(own_shape, dtype))
+    part = Part.new(shape, start, optimizer, recycled_array(own_shape, dtype))
     first = start * math.prod(shape[1:])
     await _fill(compute, part, lambda place, out: distribution._fill(first + place, out))
     return part

@@ -16,8 +16,6 @@ from aiocomm.paramserver.shard import Array, Rows, Update
 
 Gradient = tuple[Layout, Array, Rows | None]
 
-_BYTES_STEPPED_PER_NANOSECOND = 5
-
 
 class Pusher:
     def __init__(self, servers: Sequence[Connection]) -> None:
@@ -43,8 +41,7 @@ class Pusher:
                 server, args = self._servers[position], (client, self._updates_sent, updates)
                 calls.append(Call(server, (*args, False), partial(server.push_again, args)))
                 if (endpoint := server.endpoint) is not None:
-                    nbytes = sum(gradient.nbytes for _, gradient, _ in updates)
-                    endpoint._expect_answer_within(nbytes // _BYTES_STEPPED_PER_NANOSECOND)
+                    endpoint._expect_answer_within(sum(map(_nanoseconds_to_apply, updates)))
             try:
                 clocks = await call_together("push", calls)
             except MismatchError:
@@ -52,6 +49,12 @@ class Pusher:
                 raise
             for call, clock in zip(calls, clocks, strict=True):
                 call.connection.clock = clock
+
+
+def _nanoseconds_to_apply(update: Update) -> int:
+    """Return a generous guess, in which each row is a cache miss."""
+    _, gradient, rows = update
+    return gradient.nbytes // 5 + (0 if rows is None else 50 * len(rows))
 
 
 async def _share_out(gradients: Sequence[Gradient]) -> dict[int, list[Update]]:

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocomm._fast import recycled_array
 from aiocomm._kernels.optimizer import (
     PARAMETER_DTYPES,
     all_finite,
     optimizer_step,
     rows_ascend_below,
     rows_lie_below,
+    take_rows,
 )
 from aiocomm.errors import MismatchError
 from aiocomm.paramserver.applied import AppliedGradients
@@ -74,7 +76,7 @@ class Part:
         if values.dtype not in PARAMETER_DTYPES:
             raise MismatchError(f"a parameter cannot be {values.dtype}")
         dtype = step_dtype(values.dtype)
-        state = {role: np.empty(values.shape, dtype) for role in optimizer.initial_state()}
+        state = {role: recycled_array(values.shape, dtype) for role in optimizer.initial_state()}
         values = np.require(values, requirements=["C", "A", "W"])
         return cls(shape, first_row, optimizer, values, state)
 
@@ -111,7 +113,7 @@ class Part:
         elif not rows_lie_below(rows, len(self.values)):
             raise MismatchError("rows are out of range")
         else:
-            self.values.take(rows, 0, out, "clip")  # The default mode would make an extra copy.
+            take_rows(self.values, rows, out)
 
 
 @dataclass
