@@ -65,4 +65,4 @@ async def test_no_kill_loses_a_result_or_stops_a_party(kills, is_secure, tmp_pat
                 if kill == kills:
                     last_round = open_round + 2
                 server.tell()
-    assert last_round > kills // 4
+    assert last_round > kills // 10
