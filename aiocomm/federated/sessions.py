@@ -235,7 +235,7 @@ class Sessions:
             session.closing = self._submit(session, call, submitted)
             del submitted, payload, destination  # Only the round may keep their memory alive.
             outcome = await session.closing
-        except (StateError, NotSupportedError, EndpointClosedError) as error:
+        except (StateError, NotSupportedError, EndpointClosedError, CheckpointError) as error:
             if not self._is_stopping:
                 self._log(logging.WARNING, "refused a call: %s", wire.printable(str(error)))
             elif self._is_pausing:

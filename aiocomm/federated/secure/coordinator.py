@@ -14,6 +14,7 @@ import logging
 import time
 from dataclasses import dataclass
 
+from aiocomm.checkpoints.errors import CheckpointError
 from aiocomm.errors import AiocommError, ProtocolError
 from aiocomm.federated import wire
 from aiocomm.federated.aggregation import Aggregate, Input
@@ -27,6 +28,7 @@ from aiocomm.federated.secure.layout import Layout
 @dataclass(slots=True, eq=False)
 class SecureInput(Input):
     layout: Layout | None = None
+    refusal: CheckpointError | None = None
 
 
 class SecureCoordinator(Coordinator):
@@ -74,7 +76,11 @@ class SecureCoordinator(Coordinator):
         self, rank: int, call: int, submitted: Input, is_first: bool
     ) -> Outcome | tuple[Attempt, Question]:
         """Wait for the call's outcome or its next question. After a reply, call this again."""
-        while (outcome := self.rounds.submit(rank, call, submitted)) is None:
+        while True:
+            if isinstance(submitted, SecureInput) and submitted.refusal is not None:
+                raise copy.copy(submitted.refusal)
+            if (outcome := self.rounds.submit(rank, call, submitted)) is not None:
+                break
             if self._stop_error is not None:
                 raise copy.copy(self._stop_error)
             changed, is_first = self._changed, False
@@ -136,10 +142,13 @@ class SecureCoordinator(Coordinator):
                 needed = self.rounds.parties_needed(signature[0])
                 self._masked_sum = await attempt.collect(ranks, needed)
                 self.rounds.revision += 1
+                if self.saver is not None:
+                    await self.saver.wait_until_saved()
             ranks = self._masked_sum.contributors
-            if self.saver is not None:
-                await self.saver.wait_until_saved()
             result = await attempt.unmask(self._masked_sum)
+        except CheckpointError as error:
+            result = None  # Nothing has been revealed, so the round stays open.
+            self._refuse_calls(error)
         except TooFewParties as shortfall:
             ranks, result = shortfall.remaining, self._error_for(shortfall, signature[0])
         except AiocommError as error:
@@ -154,6 +163,14 @@ class SecureCoordinator(Coordinator):
             outcome = self.rounds.close_with(signature, ranks, result)
             self._log_outcome(outcome, time.monotonic() - opened)
         self._wake_parties()
+
+    def _refuse_calls(self, error: CheckpointError) -> None:
+        for submitted in self.rounds.inputs.values():
+            if isinstance(submitted, SecureInput):
+                submitted.refusal = copy.copy(error)
+        self.rounds.inputs.clear()
+        self.rounds.revision += 1  # A later write may have saved the abandoned sum.
+        self._first_abandoned = None
 
     def _error_for(self, shortfall: TooFewParties, kind: str) -> Exception | None:
         """Return the round's error, or None if it may gather its parties again."""

@@ -1,6 +1,7 @@
 """Parties and the server go away at every step of a secure round."""
 
 import asyncio
+import errno
 import itertools
 import shutil
 
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import aiocomm
+from aiocomm.checkpoints import tensor_file
 from aiocomm.core import reconnecting
 from aiocomm.federated import FederatedServer
 from aiocomm.testing import FaultProxy
@@ -168,6 +170,24 @@ async def test_a_round_survives_the_restart_of_the_server(step, monkeypatch, tmp
         await site.restart()
         gate.open()
         await check(requests, 0, 1, 2)
+        assert {comm.round for comm in parties} == {1}
+
+
+@pytest.mark.parametrize("step", ["mask", "unmask"])
+async def test_a_full_disk_does_not_cost_the_round(step, monkeypatch, tmp_path):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async with restartable(tmp_path, **SECURE) as (_, parties):
+        gate, requests = Gate(monkeypatch, step, 1, 2), list(map(average, parties))
+        await gate.reached()
+        with monkeypatch.context() as patch:
+            patch.setattr(tensor_file, "write", fail)
+            gate.open()
+            for request in requests:
+                with pytest.raises(OSError, match="No space left"):
+                    await request
+        await check(list(map(average, parties)), 0, 1, 2)
         assert {comm.round for comm in parties} == {1}
 
 
