@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import functools
 import itertools
 import secrets
@@ -12,9 +13,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiocomm.address import Address
+from aiocomm.checkpoints.errors import CheckpointError
 from aiocomm.core.reconnecting import ReconnectingConnection, back_off
 from aiocomm.core.worker import Endpoint, Worker
-from aiocomm.errors import AbortedError, AiocommError, PeerFailedError, ProtocolError
+from aiocomm.errors import AbortedError, AiocommError, LimitError, PeerFailedError, ProtocolError
 from aiocomm.federated import wire
 from aiocomm.federated.aggregation import Payload
 from aiocomm.federated.log import log
@@ -60,6 +62,7 @@ class Client:
         self._one_at_a_time = asyncio.Lock()  # It is fair, so calls keep their order.
         self._positions = itertools.count()
         self._cancelled_positions: set[int] = set()
+        self._failed_queue: tuple[int, Exception] | None = None  # where it ends, and why
 
     async def connect(self, timeout: float | None) -> None:
         """Join the job, and try again until `timeout` if the server is lost meanwhile."""
@@ -99,13 +102,22 @@ class Client:
                         "an earlier call was cancelled, so this party may be out of step; "
                         "call latest() to catch up"
                     )
+                if self._failed_queue and position < self._failed_queue[0] and kind != "latest":
+                    raise copy.copy(self._failed_queue[1])
+                number = self._next_call
                 exchange = functools.partial(
-                    self._exchange, self._next_call, kind, terms, payloads, allocate, reply
+                    self._exchange, number, kind, terms, payloads, allocate, reply
                 )
-                # Repeating is safe, because the server knows a repeated call by its number.
-                answer = await self.connection.run(exchange, repeat=exchange)
-                if isinstance(answer, Exception):
-                    raise answer
+                try:
+                    # Repeating is safe, because the server knows a repeated call by its number.
+                    answer = await self.connection.run(exchange, repeat=exchange)
+                    if isinstance(answer, Exception):
+                        raise answer
+                except (CheckpointError, LimitError) as error:
+                    if self._next_call == number:
+                        # The call is to be made again, and a queued one would take its round.
+                        self._failed_queue = next(self._positions), copy.copy(error)
+                    raise
                 result = self._decode(answer)
                 if kind == "latest":
                     self._cancelled_positions = {later for later in cancelled if later > position}
@@ -136,6 +148,7 @@ class Client:
         The server's errors are returned, so that they are not taken for a lost connection.
         """
         self._has_called = True
+        self._next_call = call  # An answer that broke off has moved it on.
         try:
             # If `out` is the input, an answer that broke off has spoilt it. That is harmless: the
             # round has closed, so the server ignores the input that is sent again.

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import aiocomm
 from aiocomm.checkpoints import tensor_file
-from aiocomm.federated import FederatedServer, checkpoint
+from aiocomm.federated import FederatedServer, checkpoint, wire
 from tests.federated.helpers import arrived, each, party, pass_deadline, restartable
 from tests.support import turns, until
 
@@ -146,6 +146,47 @@ async def test_a_full_disk_is_an_error_and_the_round_is_not_lost(tmp_path, monke
                 assert "No space left" in str(error)
         assert await each(parties, lambda c: c.allreduce(1 + c.rank)) == [3, 3]
         assert parties[0].round == 1
+
+
+def fail_next_write(monkeypatch):
+    write = tensor_file.write
+
+    def fail(*_):
+        monkeypatch.setattr(tensor_file, "write", write)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tensor_file, "write", fail)
+
+
+async def test_a_queued_call_never_gets_the_result_of_one_that_was_not_saved(tmp_path, monkeypatch):
+    async with restartable(tmp_path, 1) as (_, [comm]):
+        fail_next_write(monkeypatch)
+        for request in [comm.allreduce(1), comm.allreduce(20)]:
+            with pytest.raises(OSError, match="No space left"):
+                await request
+        assert await asyncio.gather(comm.allreduce(1), comm.allreduce(20)) == [1, 20]
+
+
+async def test_a_call_whose_answer_broke_off_keeps_its_round_if_the_repeat_is_refused(
+    tmp_path, monkeypatch
+):
+    async with restartable(tmp_path, 1) as (site, [comm]):
+        receive = wire.receive
+
+        async def break_off(endpoint, bodies, targets):
+            if endpoint is comm._client.connection.endpoint:
+                monkeypatch.setattr(wire, "receive", receive)
+                fail_next_write(monkeypatch)
+                site.server._coordinator.rounds.revision += 1  # as if another party had joined
+                monkeypatch.setattr(site.server._coordinator.saver, "save_soon", lambda: None)
+                raise aiocomm.PeerFailedError("the link broke")
+            await receive(endpoint, bodies, targets)
+
+        monkeypatch.setattr(wire, "receive", break_off)
+        with pytest.raises(OSError, match="No space left"):
+            await comm.allreduce(np.ones(LARGE))
+        await comm.allreduce(np.ones(LARGE))
+        assert comm.round == 1
 
 
 async def test_a_large_result_is_written_once(tmp_path):

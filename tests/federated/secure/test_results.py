@@ -171,6 +171,18 @@ async def test_a_value_that_leaves_the_range_after_the_call_is_an_error():
         assert (await careless.allreduce(x))[-1] == (await waiting)[0][-1] == np.float32(1e12)
 
 
+async def test_a_queued_call_does_not_take_the_round_of_one_that_left_the_range():
+    x, ones = np.ones((2, 5000), np.float32)
+    async with federation(**SECURE) as (_, (careless, *others)):
+        requests = [careless.allreduce(x), careless.allreduce(100 * ones)]
+        waiting = [comm.allreduce(ones) for comm in others]
+        x[-1] = 1e12
+        for request in requests:
+            with pytest.raises(aiocomm.LimitError, match="after the call"):
+                await request
+        assert_array_equal(await asyncio.gather(careless.allreduce(ones), *waiting), 3)
+
+
 async def test_a_masked_vector_may_be_larger_than_max_message_bytes():
     async with federation(max_message_bytes=4100, **SECURE) as (_, parties):
         for total in await each(parties, lambda c: c.allreduce(np.ones(4100, np.uint8))):
