@@ -96,7 +96,14 @@ class XGBoostPort:
             raise ConfigError(
                 f"cannot open the XGBoost port at {where}; is something listening there already?"
             ) from None
-        await self._server.start()
+        starting = asyncio.create_task(self._server.start())
+        try:
+            await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            # gRPC goes on starting, and can be stopped only when that is done.
+            await starting
+            await self._server.stop(None)
+            raise
 
     async def stop(self, grace: float | None) -> None:
         self._is_stopping = True

@@ -226,6 +226,29 @@ async def test_a_token_alone_does_not_open_the_port_beyond_loopback():
             pass
 
 
+@pytest.mark.parametrize("delay", range(4))
+async def test_a_cancelled_start_closes_the_port(delay, monkeypatch):
+    start, made = grpc.aio._server.Server.start, []
+
+    def cancel_after(turns):
+        if turns:
+            asyncio.get_running_loop().call_soon(cancel_after, turns - 1)
+        else:
+            entering.cancel()
+
+    async def start_and_cancel(grpc_server):
+        made.append(grpc_server)  # Collecting it could hide a leak.
+        cancel_after(delay)
+        await start(grpc_server)
+
+    monkeypatch.setattr(grpc.aio._server.Server, "start", start_and_cancel)
+    server = FederatedServer(1, xgboost_port=0)
+    entering = asyncio.create_task(server.__aenter__())
+    await asyncio.wait([entering])
+    await server.close()
+    assert not made[0]._server.is_running()
+
+
 async def test_two_servers_cannot_share_the_port():
     async with FederatedServer(2, xgboost_port=0) as first:
         port = int(first.xgboost_address.rpartition(":")[2])
