@@ -1,7 +1,7 @@
 // A c10d backend that hands every call to an `Operations` of operations.py.
 //
 // torch's dispatcher reaches only backends that are written in C++, and its C++ hooks read only
-// futures that hold a list of tensors. That is all that this layer is for. compiled.py builds it.
+// futures that hold a list of tensors. compiled.py builds this layer.
 
 #include <c10/util/ScopeExit.h>
 #include <pybind11/chrono.h>
@@ -9,6 +9,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
+
+#include "lease.h"
 
 namespace {
 
@@ -22,6 +24,13 @@ using Lists = std::vector<Tensors>;
 using Sizes = std::vector<int64_t>;
 using Started = intrusive_ptr<c10d::Work>;
 using Gil = py::gil_scoped_acquire;
+
+// A name for the paths that every call takes. Python caches lookups only of interned ones.
+#define INTERNED(text)                                               \
+  [] {                                                               \
+    static const py::handle name = PyUnicode_InternFromString(text); \
+    return name;                                                     \
+  }
 
 // A Python object that any thread may drop.
 struct Held {
@@ -42,7 +51,8 @@ class Work : public c10d::Work {
       : c10d::Work(rank, type, title, inputs) {}
 
   void adopt(py::object work) {
-    ended_in_call_ = work.attr("is_over").cast<bool>() && work.attr("error").is_none();
+    ended_in_call_ =
+        work.attr(INTERNED("is_over")()).cast<bool>() && work.attr(INTERNED("error")()).is_none();
     work_.object = std::move(work);
     is_profiled_ = bool(recordFunctionEndCallback_);
     if (is_profiled_) {
@@ -151,7 +161,7 @@ class Backend : public c10d::Backend {
   const std::string getBackendName() const override { return "aiocomm"; }
 
 #define RUN(type, title, inputs, method, ...) \
-  return run(OpType::type, "aiocomm:" title, inputs, #method, __VA_ARGS__)
+  return run(OpType::type, "aiocomm:" title, inputs, INTERNED(#method), __VA_ARGS__)
 
   Started allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     RUN(ALLREDUCE, "all_reduce", tensors, allreduce, tensors, terms_of(options));
@@ -292,12 +302,12 @@ class Backend : public c10d::Backend {
   }
 
   template <typename... Arguments>
-  Started run(OpType type, const char* title, const Tensors& inputs, const char* method,
+  Started run(OpType type, const char* title, const Tensors& inputs, py::handle (*method)(),
               const Arguments&... arguments) {
     auto work = c10::make_intrusive<Work>(rank_, type, title, inputs);
     Gil gil;
     started_++;
-    work->adopt(operations_.object.attr(method)(arguments...));
+    work->adopt(operations_.object.attr(method())(arguments...));
     return work;
   }
 
@@ -321,9 +331,28 @@ class Group : public c10d::ProcessGroup {
   }
 };
 
+// What the engine's `from_tensor` expects of its `lend`.
+py::object lend(const Tensor& tensor) {
+  if (!Lease::suits(tensor)) {
+    return py::none();
+  }
+  int64_t itemsize = tensor.element_size();
+  py::tuple shape(tensor.dim()), strides(tensor.dim());
+  for (int64_t axis = 0; axis < tensor.dim(); axis++) {
+    PyTuple_SET_ITEM(shape.ptr(), axis, py::int_(tensor.size(axis)).release().ptr());
+    PyTuple_SET_ITEM(strides.ptr(), axis, py::int_(tensor.stride(axis) * itemsize).release().ptr());
+  }
+  auto lease = std::make_unique<Lease>(tensor);
+  size_t address = lease->data_ptr();
+  return py::make_tuple(std::move(lease), address, tensor.storage().nbytes(), shape,
+                        tensor.storage_offset() * itemsize, strides);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(aiocomm_c10d, module) {
+  py::class_<Lease>(module, "Lease", py::module_local()).def("data_ptr", &Lease::data_ptr);
+  module.def("lend", lend);
   module.def("make_backend", [](py::object operations) -> intrusive_ptr<c10d::Backend> {
     return c10::make_intrusive<Backend>(std::move(operations));
   });

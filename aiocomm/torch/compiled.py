@@ -53,7 +53,8 @@ def _cache_folder() -> Path:
 
 def _build() -> Path:
     folder = _cache_folder()
-    digest = hashlib.sha256(_SOURCE.read_bytes() + torch.version.git_version.encode()).hexdigest()
+    code = _SOURCE.read_bytes() + _SOURCE.with_name("lease.h").read_bytes()
+    digest = hashlib.sha256(code + torch.version.git_version.encode()).hexdigest()
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
     library = folder / f"c10d-{torch.__version__}-{digest[:16]}{suffix}"
     if not library.exists():
@@ -61,7 +62,7 @@ def _build() -> Path:
         with open(folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # One rank builds it, and the others wait.
             if not library.exists():
-                log.info("compiling %s, which takes a quarter of a minute", library)
+                log.info("compiling %s, which takes half a minute", library)
                 # Hosts that share the folder may not share its locks.
                 partial = library.with_suffix(f".{os.uname().nodename}.{os.getpid()}")
                 subprocess.run(_command(partial), check=True, capture_output=True, text=True)
@@ -78,7 +79,7 @@ def _command(output: Path) -> list[str]:
     )
     return [
         *shlex.split(os.environ.get("CXX") or "c++"),
-        *("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-isystem{folder}" for folder in headers),
         *(str(_SOURCE), "-o", str(output)),

@@ -19,7 +19,7 @@ from aiocomm.collectives.rendezvous.launchers import torch_store
 from aiocomm.errors import NotSupportedError
 from aiocomm.keywords import ReduceOp
 from aiocomm.messages import ANY
-from aiocomm.torch import sparse
+from aiocomm.torch import compiled, sparse
 from aiocomm.torch.work import Driver, Start, Work, as_torch_error
 
 Tensor = Any
@@ -280,7 +280,8 @@ class Operations:
 def _view(tensor: Tensor) -> Any:
     if not tensor.is_cpu:
         raise NotSupportedError(f"this backend takes CPU tensors, not one on {tensor.device}")
-    return from_tensor(tensor)
+    layer = compiled.load()
+    return from_tensor(tensor, layer and layer.lend)
 
 
 def _views(tensors: Sequence[Tensor]) -> list[Any]:

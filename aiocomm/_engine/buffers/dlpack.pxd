@@ -1,1 +1,1 @@
-cpdef object from_tensor(tensor)
+cpdef object from_tensor(tensor, lend=*)

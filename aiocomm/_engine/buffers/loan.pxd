@@ -14,6 +14,7 @@ cdef class Loan:
 
 
 cdef object view_torch_tensor(tensor)
+cdef object view_lease(tensor, tuple lent)
 cdef PyObject* loan_behind(owner) noexcept
 cdef bint has_moved(owner) except -1
 cpdef int check_unmoved(owner) except -1

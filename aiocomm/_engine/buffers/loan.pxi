@@ -92,6 +92,13 @@ cdef object view_torch_tensor(tensor):
     return np.ndarray(shape, dtype, loan, tensor.storage_offset() * itemsize, strides)
 
 
+cdef object view_lease(tensor, tuple lent):
+    """A lease holds the memory by itself, and has a storage's `data_ptr`."""
+    cdef Loan loan = Loan.__new__(Loan)
+    loan.storage, loan.address, loan.size, shape, offset, strides = lent
+    return np.ndarray(shape, dtype_of_torch(tensor.dtype), loan, offset, strides)
+
+
 cdef inline PyObject* loan_behind(owner) noexcept:
     """The Loan whose memory `owner` views, or NULL."""
     cdef PyObject* base = <PyObject*>owner
