@@ -10,7 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
 
-#include "lease.h"
+#include "lease.hpp"
 
 namespace {
 

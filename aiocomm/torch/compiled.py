@@ -53,7 +53,7 @@ def _cache_folder() -> Path:
 
 def _build() -> Path:
     folder = _cache_folder()
-    code = _SOURCE.read_bytes() + _SOURCE.with_name("lease.h").read_bytes()
+    code = _SOURCE.read_bytes() + _SOURCE.with_name("lease.hpp").read_bytes()
     digest = hashlib.sha256(code + torch.version.git_version.encode()).hexdigest()
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
     library = folder / f"c10d-{torch.__version__}-{digest[:16]}{suffix}"
