@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ def plain_view(array: NDArray[Any]) -> NDArray[Any]:
             "pass numpy.asarray() of it if that is what you want"
         )
     return np.asarray(array)
+
+
+def placeholder(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return an array that has only a shape and a dtype, and takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 class DeviceArrayError(NotSupportedError):

@@ -13,12 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from aiocomm._kernels.optimizer import PARAMETER_DTYPES
+from aiocomm.arrays import placeholder
 from aiocomm.checkpoints import tensor_file
 from aiocomm.checkpoints.errors import DamagedError
 from aiocomm.checkpoints.tensor_file import Tensor, TensorFile
 from aiocomm.paramserver.applied import AppliedGradients
 from aiocomm.paramserver.optimizers import build_optimizer
-from aiocomm.paramserver.shard import Array, Part, Shard, ShardId, placeholder, step_dtype
+from aiocomm.paramserver.shard import Array, Part, Shard, ShardId, step_dtype
 from aiocomm.paramserver.snapshot import Snapshot
 
 FORMAT = tensor_file.Format("aiocomm.paramserver", 1)

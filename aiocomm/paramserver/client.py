@@ -13,7 +13,7 @@ import numpy as np
 
 from aiocomm._fast import check_unmoved
 from aiocomm.address import Address, AddressLike
-from aiocomm.arrays import as_tensor
+from aiocomm.arrays import as_tensor, placeholder
 from aiocomm.core.worker import Worker
 from aiocomm.errors import (
     ConfigError,
@@ -34,7 +34,7 @@ from aiocomm.paramserver.optimizers import KINDS, Optimizer
 from aiocomm.paramserver.pushing import Pusher
 from aiocomm.paramserver.reading import copy_rows, pull, pull_one
 from aiocomm.paramserver.service import SAME_LIST
-from aiocomm.paramserver.shard import Array, ShardId, placeholder
+from aiocomm.paramserver.shard import Array, ShardId
 
 _Out = TypeVar("_Out")
 

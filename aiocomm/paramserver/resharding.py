@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aiocomm.arrays import placeholder
 from aiocomm.checkpoints import tensor_file
 from aiocomm.checkpoints.directory import CheckpointDirectory
 from aiocomm.checkpoints.errors import CheckpointError, DamagedError
 from aiocomm.checkpoints.tensor_file import TensorFile
 from aiocomm.paramserver import checkpoint
 from aiocomm.paramserver.layout import Layout
-from aiocomm.paramserver.shard import Part, Shard, ShardId, placeholder
+from aiocomm.paramserver.shard import Part, Shard, ShardId
 
 log = logging.getLogger("aiocomm.paramserver")
 

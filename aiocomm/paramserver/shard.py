@@ -35,11 +35,6 @@ def step_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.kind == "f" else np.dtype(np.float64)
 
 
-def placeholder(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Return an array that has only a shape and a dtype, and takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
-
-
 class SaveInTheWayError(Exception):
     """An update must be tried again once a save has read the part, which `finished` tells."""
 

@@ -10,7 +10,8 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from aiocomm.paramserver.shard import Array, Part, Rows, SaveInTheWayError, Shard, placeholder
+from aiocomm.arrays import placeholder
+from aiocomm.paramserver.shard import Array, Part, Rows, SaveInTheWayError, Shard
 
 # The smallest parts are simply copied, up to this much in all.
 COPIED_BYTES = 32 << 20

@@ -10,6 +10,7 @@ import numpy as np
 
 from aiocomm._fast import ExchangePlan, Operand, recycled_array
 from aiocomm._kernels.reduce import REDUCTION_TYPES, find_reduction
+from aiocomm.arrays import placeholder
 from aiocomm.federated import models, wire
 from aiocomm.federated.aggregation import Payload
 from aiocomm.federated.secure import numbers
@@ -56,8 +57,7 @@ class Layout:
             dtype = wire.dtype_named(name)
             if position in hollows:
                 raise ValueError("two arrays have one position")
-            element = np.zeros((), dtype.newbyteorder() if is_swapped else dtype)
-            hollows[position] = np.broadcast_to(element, shape)
+            hollows[position] = placeholder(shape, dtype.newbyteorder() if is_swapped else dtype)
             return hollows[position]
 
         found = list(models.leaves(_map_leaves(outline, build_hollow)))

@@ -165,9 +165,8 @@ class Decoder:
         else:
             floats = np.empty(values.size)
             fixed_point.decode(words, is_wide, divisor, floats)
-            with np.errstate(
-                all="ignore"
-            ):  # A sum may be too large for a float16, as in the clear.
+            # A sum may be too large for a float16, as in the clear.
+            with np.errstate(all="ignore"):
                 store_rounded(values, floats)
 
 
